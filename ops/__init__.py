@@ -1,0 +1,1 @@
+"""Numba kernels for torch tensors, on the CPU and CUDA. Each family of operators is a subpackage."""

@@ -1,0 +1,64 @@
+"""Argument checks for public functions. Each error names the argument."""
+
+import functools
+import importlib.util
+import numbers
+from collections.abc import Collection
+from types import ModuleType
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int64, torch.int32)
+
+CUDA_INSTALL_HINT = "pip install 'numba-cuda[cu13]' (opsweep's `cuda` extra)"
+
+
+def dense(
+    name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], device: torch.device | None = None
+) -> torch.Tensor:
+    """Returns `tensor` in row-major order, for a kernel that has no backward pass."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+    if device is not None and tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {device}")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, and this operator has none: pass {name}.detach()")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
+    return tensor.contiguous()
+
+
+def integer(name: str, value: int, least: int) -> int:
+    if type(value) is not int and not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def real(name: str, value: float) -> float:
+    if type(value) is not float and type(value) is not int and not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if value != value:
+        raise ValueError(f"{name} must not be NaN")
+    return float(value)
+
+
+@functools.cache
+def kernels_for(family: str, device: torch.device) -> ModuleType:
+    """The module of `family` that holds the kernels for `device`, imported at first use."""
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        raise ValueError(f"{family} runs on the CPU and on NVIDIA GPUs, not on {device}")
+    if device.type == "cuda" and (missing := missing_for_cuda()):
+        raise ImportError(missing)
+    return importlib.import_module(f"{family}.{device.type}")
+
+
+def missing_for_cuda() -> str | None:
+    """Says what to install before CUDA kernels can be compiled, if anything."""
+    if importlib.util.find_spec("numba_cuda") is None:
+        return f"CUDA kernels need Numba-CUDA: {CUDA_INSTALL_HINT}"
+    return None

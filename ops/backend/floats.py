@@ -1,0 +1,172 @@
+"""Floating-point intrinsics that give the same bits on the CPU and on CUDA."""
+
+import math
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import float32, int32, types, uint32
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ops.backend.layout import BFLOAT16_BITS, FLOAT16_BITS
+
+_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+
+
+@intrinsic
+def widen(_: Any, stored: Any) -> Any:
+    """The value of a stored float: float32 for the 16-bit formats, otherwise itself."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if stored == BFLOAT16_BITS:
+            return _call(context, builder, _from_bfloat16, signature, args)
+        if stored != FLOAT16_BITS:
+            return args[0]
+        if _on_cuda(builder):
+            return builder.asm(ir.FunctionType(_F32, [_I16]), "cvt.f32.f16 $0, $1;", "=f,h", args, False)
+        if _converts_half(context):
+            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), _F32)
+        return _call(context, builder, _from_float16, signature, args)
+
+    return (stored if isinstance(stored, types.Float) else float32)(stored), generate
+
+
+@intrinsic
+def narrow(_: Any, value: Any, like: Any) -> Any:
+    """Rounds to nearest, ties to even, to what `like` points to. 16-bit formats go by way of float32."""
+    stored = like.dtype
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if isinstance(stored, types.Float):
+            return context.cast(builder, args[0], value, stored)
+        single = context.cast(builder, args[0], value, float32)
+        if _on_cuda(builder):
+            instruction = f"cvt.rn.{'f16' if stored == FLOAT16_BITS else 'bf16'}.f32 $0, $1;"
+            return builder.asm(ir.FunctionType(_I16, [_F32]), instruction, "=h,f", [single], False)
+        if stored == FLOAT16_BITS and _converts_half(context):
+            return builder.bitcast(builder.fptrunc(single, ir.HalfType()), _I16)
+        in_software = _to_float16 if stored == FLOAT16_BITS else _to_bfloat16
+        return _call(context, builder, in_software, types.uint16(float32), [single])
+
+    return stored(value, like), generate
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded once, in the type of `a`."""
+    return a(a, a, a), lambda context, builder, signature, args: _math(builder, "fma", *args)
+
+
+@intrinsic
+def ceil_to_int32(_: Any, value: Any) -> Any:
+    """Rounds up a float64 that is within int32's range. `math.ceil` gives an int64, which costs more."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if _on_cuda(builder):
+            kind = ir.FunctionType(_I32, [ir.DoubleType()])
+            return builder.asm(kind, "cvt.rpi.s32.f64 $0, $1;", "=r,d", args, False)
+        return builder.fptosi(_math(builder, "ceil", *args), _I32)
+
+    return int32(types.float64), generate
+
+
+@intrinsic
+def bits_of(_: Any, value: Any) -> Any:
+    integer = types.Integer.from_bitwidth(value.bitwidth, signed=False)
+    return integer(value), lambda context, builder, signature, args: builder.bitcast(
+        args[0], ir.IntType(value.bitwidth)
+    )
+
+
+@intrinsic
+def float32_from(_: Any, bits: Any) -> Any:
+    return float32(uint32), lambda context, builder, signature, args: builder.bitcast(args[0], _F32)
+
+
+@intrinsic
+def exp(_: Any, x: Any) -> Any:
+    """`e ** x` to one unit in the last place, with no branch or call, so that loops over it vectorise.
+
+    Overflow gives infinity and NaN stays NaN. There is no underflow: arguments under -86 (float32) or
+    -707 (float64) count as that limit.
+    """
+    single = x == float32
+    fraction_bits, bias, degree = (23, 127, 7) if single else (52, 1023, 13)
+    low, high = (-86.0, 89.0) if single else (-707.0, 710.0)
+    ln2 = float(float32(math.log(2))) if single else math.log(2)
+    ln2_rest = math.log(2) - ln2 + 2.3190468138462996e-17  # the last term is ln 2 less its float64
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        [value] = args
+        real, integer = value.type, ir.IntType(x.bitwidth)
+        value = builder.select(builder.fcmp_ordered("<", value, real(low)), real(low), value)
+        value = builder.select(builder.fcmp_ordered(">", value, real(high)), real(high), value)
+
+        # value = k * ln 2 + r. Adding `shifter` rounds k to an integer in the sum's lowest bits.
+        shifter = real(1.5 * 2**fraction_bits + bias - 1)
+        shifted = _math(builder, "fma", value, real(1 / math.log(2)), shifter)
+        k = builder.fsub(shifted, shifter)
+        r = _math(builder, "fma", k, real(-ln2_rest), _math(builder, "fma", k, real(-ln2), value))
+
+        # The series is doubled and 2^k halved, since 2^k alone may overflow where the product does not.
+        series = real(2 / math.factorial(degree))
+        for power in reversed(range(degree)):
+            series = _math(builder, "fma", series, r, real(2 / math.factorial(power)))
+        scale = builder.shl(builder.bitcast(shifted, integer), integer(fraction_bits))
+        return builder.fmul(series, builder.bitcast(scale, real))
+
+    return x(x), generate
+
+
+def _math(builder: Any, name: str, *args: Any) -> Any:
+    real = args[0].type
+    kind = ir.FunctionType(real, [real] * len(args))
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{real.intrinsic_name}")
+    return builder.call(function, args)
+
+
+def _call(context: Any, builder: Any, function: Callable[..., Any], signature: Any, args: Any) -> Any:
+    return context.compile_internal(builder, function, signature, args)
+
+
+def _on_cuda(builder: Any) -> bool:
+    return bool(builder.module.triple.startswith("nvptx"))
+
+
+def _converts_half(context: Any) -> bool:
+    """Without the instructions LLVM calls a library function that is not there, and the process dies."""
+    features = context.codegen().magic_tuple()[2].split(",")
+    return "+f16c" in features or platform.machine() in ("aarch64", "arm64")
+
+
+def _from_bfloat16(bits: int) -> Any:
+    return float32_from(uint32(bits) << 16)
+
+
+def _to_bfloat16(value: float) -> Any:
+    bits = bits_of(value)
+    rounded = uint32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return int32(rounded) if value == value else int32(0x7FC0)
+
+
+def _from_float16(bits: int) -> Any:
+    size = int32(bits) & 0x7FFF
+    if size < 0x400:
+        value = float32(size) * float32(2.0**-24)
+    else:
+        exponent_gap = 255 - 31 if size >= 0x7C00 else 127 - 15
+        value = float32_from((size << 13) + (exponent_gap << 23))
+    return -value if bits & 0x8000 else value
+
+
+def _to_float16(value: float) -> Any:
+    sign, size = (int32(bits_of(value)) >> 16) & 0x8000, abs(value)
+    bits = int32(bits_of(size))
+    if size < 2.0**-14:
+        # The last place of 0.5 in float32 is the spacing of float16's subnormal numbers.
+        return sign | (int32(bits_of(size + float32(0.5))) & 0x7FF)
+    if size < 65520.0:
+        return sign | ((bits - ((127 - 15) << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13)
+    return sign | (0x7C00 if size == size else 0x7E00)

@@ -1,0 +1,56 @@
+"""How a kernel's arguments are typed and packed.
+
+A kernel takes named tuples whose fields are pointers, int64 and float64. The host passes a pointer as its
+address, so a call packs plain numbers into 8-byte slots and no dispatcher looks at any tensor.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from numba import types
+from numba.extending import register_jitable
+
+# Inside a kernel, something to index. On the host, an address. In a `Definition`, a Numba type.
+Pointer: TypeAlias = Any
+
+# Numba's CPU target has no 16-bit floats. Their bits get types of their own, which `floats` converts.
+FLOAT16_BITS = types.Integer("float16_bits", 16, False)
+BFLOAT16_BITS = types.Integer("bfloat16_bits", 16, False)
+
+_ELEMENTS = {
+    torch.float16: FLOAT16_BITS,
+    torch.bfloat16: BFLOAT16_BITS,
+    torch.float32: types.float32,
+    torch.float64: types.float64,
+    torch.uint8: types.uint8,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+}
+
+# Marks a module-level function that CPU and CUDA kernels may both call.
+helper = register_jitable(forceinline=True)
+
+
+class Definition(NamedTuple):
+    """What a kernel's builder returns: the function, and a `record` for each named tuple that it takes."""
+
+    body: Callable[..., None]
+    records: Sequence[Any]
+
+
+def record(fields: Any, **pointers: torch.dtype) -> Any:
+    """The Numba type of the NamedTuple class `fields`, given what each of its pointers points to."""
+    scalars = {int: types.int64, float: types.float64}
+    members = [
+        types.CPointer(_ELEMENTS[pointers[name]]) if hint is Pointer else scalars[hint]
+        for name, hint in fields.__annotations__.items()
+    ]
+    return types.NamedTuple(members, fields)
+
+
+def packing(records: Sequence[Any], header: str = "") -> struct.Struct:
+    """Lays out the fields of `records` end to end, after the `struct` codes in `header`."""
+    codes = ["d" if member == types.float64 else "q" for members in records for member in members]
+    return struct.Struct("=" + header + "".join(codes))
