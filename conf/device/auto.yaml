@@ -1,0 +1,2 @@
+name: auto
+each_present: [cpu, cuda]

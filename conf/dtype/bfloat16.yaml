@@ -1,0 +1,3 @@
+name: bfloat16
+torch: bfloat16
+aliases: [bf16]

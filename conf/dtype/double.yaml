@@ -1,0 +1,3 @@
+name: double
+torch: float64
+aliases: [float64, fp64, f64]

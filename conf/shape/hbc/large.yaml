@@ -1,0 +1,3 @@
+num_logits: 16777216  # 2^24
+num_bins: 5000
+num_segments: 42

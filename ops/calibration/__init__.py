@@ -1,0 +1,13 @@
+"""Histogram binning calibration, with FBGEMM's names and arguments."""
+
+from ops.calibration.api import (
+    generic_histogram_binning_calibration_by_feature,
+    histogram_binning_calibration,
+    histogram_binning_calibration_by_feature,
+)
+
+__all__ = [
+    "generic_histogram_binning_calibration_by_feature",
+    "histogram_binning_calibration",
+    "histogram_binning_calibration_by_feature",
+]

@@ -1,0 +1,319 @@
+"""CUDA kernels: one launch for a small problem, and a streaming pass after a preparing one for a large."""
+
+from typing import Any, NamedTuple
+
+import torch
+from numba import cuda, float64, int32, int64, uint32
+
+from ops.backend import cuda as backend
+from ops.backend.layout import Definition, Pointer, helper, record
+from ops.backend.memory import advance, local_array
+from ops.backend.warp import WARP, capped_scan, capped_sum, from_lane, lane_index, prefetch
+from ops.calibration.arithmetic import (
+    Form,
+    Problem,
+    cell_of,
+    owned_values,
+    predict,
+    probability,
+    problem_type,
+    slot_of,
+    uniform_bin,
+    weighted_rate,
+)
+
+# Blocks of the single-launch kernel each add up all earlier lengths, which is quadratic.
+MOST_DIRECT_SEGMENTED = 1 << 16
+MOST_DIRECT_PLAIN = 1 << 20
+DIRECT_THREADS = 256
+PREFETCH = 1
+# Loads that a thread has in flight while it adds up lengths.
+SUM_UNROLL = 8
+
+STREAM_THREADS = 512
+STREAM_BLOCKS_PER_SM = 2
+WAVES = 1
+AHEAD = 1
+# Rows of 32 logits that a warp has in flight.
+ROWS = 4
+STEP = ROWS * WARP
+# The rates that fit the 48 KB of shared memory that every block may have.
+SHARED_RATES = 6144
+USE_SHARED = 1
+CELLS = 2
+# A length of this or more is read again from the caller's tensor.
+LONG = 255
+DOUBLES_PER_SECTOR = 4
+
+
+class Scratch(NamedTuple):
+    rates: Pointer  # the weighted rate of each table entry
+    guide: Pointer  # `cells + 1` entries: see `cell_of`
+    totals: Pointer  # the segment values that each warp owns
+    short_lengths: Pointer  # the lengths as bytes, up to LONG
+    num_rates: int  # 0 where logits read the tables themselves
+    cells: int
+    span: int  # the logits that each warp owns
+
+
+_SCRATCH = record(
+    Scratch, rates=torch.float64, guide=torch.int32, totals=torch.int32, short_lengths=torch.uint8
+)
+
+
+def calibrate(form: Form, problem: tuple[Any, ...], count: int, device: torch.device) -> None:
+    variant, index = form[0], device.index
+    segmented = variant != "plain"
+    if count <= (MOST_DIRECT_SEGMENTED if segmented else MOST_DIRECT_PLAIN):
+        _direct(*form)(index, -(-count // DIRECT_THREADS), *problem)
+        return
+
+    task = Problem._make(problem)
+    warps_per_block = STREAM_THREADS // WARP
+    resident_warps = backend.multiprocessors(index) * STREAM_BLOCKS_PER_SM * warps_per_block * WAVES
+    span = -(-count // (resident_warps * WARP)) * WARP
+    blocks = -(-count // (span * warps_per_block))
+    entries = (task.num_segments + 1) * task.num_bins
+    staged = bool(not segmented and entries <= SHARED_RATES and USE_SHARED)
+    num_rates = entries if entries <= count and not staged else 0
+    cells = CELLS * task.num_bins if variant == "generic" else 0
+
+    scratch = Scratch(0, 0, 0, 0, 0, 0, span)
+    if segmented or num_rates:
+        guide = 8 * num_rates
+        totals = guide + 4 * (cells + 1)
+        short_lengths = -(-(totals + 4 * blocks * warps_per_block) // 128) * 128
+        memory = torch.empty(short_lengths + count * segmented, dtype=torch.uint8, device=device)
+        base = memory.data_ptr()
+        scratch = Scratch(base, base + guide, base + totals, base + short_lengths, num_rates, cells, span)
+        _prepare(segmented, form[2])(index, blocks, *task, *scratch)
+    _stream(*form, staged)(index, blocks, *task, *scratch)
+
+
+@backend.kernel(DIRECT_THREADS)
+def _direct(variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torch.dtype) -> Definition:
+    segmented, searched = variant != "plain", variant == "generic"
+
+    def body(task: Problem) -> None:
+        """A thread owns one logit. A small problem's time is its chain of cache misses, so keep that short.
+
+        Each block adds up the lengths before it rather than wait for a prefix sum, and what will be read
+        at an address not yet known is prefetched while the logits arrive.
+        """
+        first = int64(cuda.blockIdx.x) * DIRECT_THREADS
+        i = first + cuda.threadIdx.x
+        live = i < task.logits
+        logit = task.logit[min(i, task.logits - 1)]
+        sector = i * DOUBLES_PER_SECTOR
+        if PREFETCH and sector < task.num_bins - 1:
+            if searched:
+                prefetch(task.boundaries, sector)
+            elif not segmented:
+                prefetch(task.examples, sector)
+                prefetch(task.positives, sector)
+
+        value = int64(-1)
+        if segmented:
+            if PREFETCH and sector < task.num_values:
+                prefetch(task.values, sector)
+            cap = uint32(task.num_values + 1)
+            length = task.lengths[i] if live else 0
+            earlier = _sum_before(task, task.lengths, first, DIRECT_THREADS)
+            owned = capped_scan(owned_values(task, length), cap)
+            end = _warp_position(earlier, from_lane(owned, WARP - 1), cap, DIRECT_THREADS) + owned
+            if length == 1 and end < cap:
+                value = int64(task.values[end - 1])
+
+        if live:
+            p = probability(task, logit)
+            bin_id = _count_below(task, p, 0, task.num_bins - 1) if searched else uniform_bin(task, p)
+            if segmented:
+                bin_id = int32(bin_id + slot_of(task, value) * task.num_bins)
+            examples, positives = task.examples[bin_id], task.positives[bin_id]
+            task.bin_ids[i] = bin_id
+            task.prediction[i] = predict(task, p, weighted_rate(task, examples, positives))
+
+    return Definition(body, [problem_type(dtype, lengths, values)])
+
+
+@backend.kernel(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
+def _prepare(segmented: bool, lengths: torch.dtype) -> Definition:
+    def body(task: Problem, scratch: Scratch) -> None:
+        """Fills the scratch memory. A warp reads the lengths of the span that it will own in `_stream`.
+
+        It leaves them as bytes, so the second pass over them moves an eighth of the data.
+        """
+        thread = int64(cuda.blockIdx.x) * STREAM_THREADS + cuda.threadIdx.x
+        threads = int64(cuda.gridDim.x) * STREAM_THREADS
+        if segmented:
+            start, stop = _span(task, scratch)
+            length = local_array(task.lengths, SUM_UNROLL)
+            total = 0
+            for i in range(start + lane_index(), stop, SUM_UNROLL * WARP):
+                for row in range(SUM_UNROLL):
+                    length[row] = task.lengths[i + row * WARP] if row * WARP < stop - i else 0
+                for row in range(SUM_UNROLL):
+                    total += owned_values(task, length[row])
+                    if row * WARP < stop - i:
+                        scratch.short_lengths[i + row * WARP] = min(max(length[row], 0), LONG)
+            cap = task.num_values + 1
+            total = capped_sum(min(total, cap), cap)
+            if lane_index() == 0:
+                scratch.totals[thread // WARP] = total
+
+        for entry in range(thread, scratch.num_rates, threads):
+            scratch.rates[entry] = weighted_rate(task, task.examples[entry], task.positives[entry])
+        if scratch.cells:
+            # Each boundary starts the cells after that of the boundary before it, up to its own.
+            for cell in range(threads - 1 - thread, scratch.cells + 1, threads):
+                low, high = 0, task.num_bins - 1
+                while low < high:
+                    middle = (low + high) >> 1
+                    if cell_of(task.boundaries[middle], scratch.cells) < cell:
+                        low = middle + 1
+                    else:
+                        high = middle
+                scratch.guide[cell] = low
+
+    return Definition(body, [problem_type(torch.float32, lengths, torch.int64), _SCRATCH])
+
+
+@backend.kernel(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
+def _stream(
+    variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torch.dtype, staged: bool
+) -> Definition:
+    segmented, searched = variant != "plain", variant == "generic"
+
+    def body(task: Problem, scratch: Scratch) -> None:
+        """A warp owns one span of logits and walks it ROWS rows at a time, with no barrier on the way.
+
+        Each stage issues the loads of all rows before any is used. A logit reads one precomputed rate, from
+        shared memory if `staged`, in place of two table entries and a division.
+        """
+        if staged:
+            shared_rates = cuda.shared.array(SHARED_RATES, float64)
+            for entry in range(cuda.threadIdx.x, task.num_bins, STREAM_THREADS):
+                shared_rates[entry] = weighted_rate(task, task.examples[entry], task.positives[entry])
+            cuda.syncthreads()
+        if segmented:
+            cap = uint32(task.num_values + 1)
+            first_warp = int64(cuda.blockIdx.x) * (STREAM_THREADS // WARP)
+            own = scratch.totals[first_warp + (cuda.threadIdx.x >> 5)]
+            earlier = _sum_before(task, scratch.totals, first_warp, STREAM_THREADS)
+            position = _warp_position(earlier, own, cap, STREAM_THREADS)
+
+        logit, value = local_array(task.logit, ROWS), local_array(task.values, ROWS)
+        p, rate = local_array(float64, ROWS), local_array(float64, ROWS)
+        length, ids = local_array(uint32, ROWS), local_array(int32, ROWS)
+        start, stop = _span(task, scratch)
+        i, left = start + lane_index(), int32(stop - start - lane_index())
+        while left > -lane_index():
+            logits, short_lengths = advance(task.logit, i), advance(scratch.short_lengths, i)
+            for row in range(ROWS):
+                logit[row], length[row] = 0, 0
+                if row * WARP < left:
+                    logit[row] = logits[row * WARP]
+                    if segmented:
+                        length[row] = short_lengths[row * WARP]
+            if AHEAD:
+                ahead = STEP + lane_index() * (ROWS - 1)
+                if ahead < left:
+                    prefetch(logits, ahead)
+                    if segmented:
+                        prefetch(short_lengths, ahead)
+
+            if segmented:
+                for row in range(ROWS):
+                    owned = uint32(min(length[row], cap))
+                    if length[row] == LONG:
+                        owned = owned_values(task, task.lengths[i + row * WARP])
+                    end = uint32(min(uint32(position + capped_scan(owned, cap)), cap))
+                    position = from_lane(end, WARP - 1)
+                    value[row] = task.values[end - 1] if length[row] == 1 and end < cap else -1
+                if AHEAD and position + lane_index() * ROWS < task.num_values and lane_index() < 16:
+                    prefetch(task.values, position + lane_index() * ROWS)
+
+            for row in range(ROWS):
+                p[row] = probability(task, logit[row])
+            if searched:
+                for row in range(ROWS):
+                    cell = cell_of(p[row], scratch.cells)
+                    ids[row], length[row] = scratch.guide[cell], scratch.guide[cell + 1]
+                for row in range(ROWS):
+                    ids[row] = _count_below(task, p[row], ids[row], length[row]) if p[row] == p[row] else 0
+            for row in range(ROWS):
+                if not searched:
+                    ids[row] = uniform_bin(task, p[row])
+                if segmented:
+                    ids[row] += slot_of(task, value[row]) * task.num_bins
+
+            if staged:
+                for row in range(ROWS):
+                    rate[row] = shared_rates[uint32(ids[row])]
+            elif scratch.num_rates:
+                for row in range(ROWS):
+                    rate[row] = scratch.rates[ids[row]]
+            else:
+                for row in range(ROWS):
+                    rate[row] = weighted_rate(task, task.examples[ids[row]], task.positives[ids[row]])
+
+            bin_ids, prediction = advance(task.bin_ids, i), advance(task.prediction, i)
+            for row in range(ROWS):
+                if row * WARP < left:
+                    bin_ids[row * WARP] = ids[row]
+            for row in range(ROWS):
+                if row * WARP < left:
+                    prediction[row * WARP] = predict(task, p[row], rate[row])
+            i, left = i + STEP, int32(left - STEP)
+
+    return Definition(body, [problem_type(dtype, lengths, values), _SCRATCH])
+
+
+@helper
+def _span(task: Problem, scratch: Scratch) -> tuple[int, int]:
+    """The start and stop of this warp's logits."""
+    warp = int64(cuda.blockIdx.x) * (STREAM_THREADS // WARP) + (cuda.threadIdx.x >> 5)
+    return warp * scratch.span, min((warp + 1) * scratch.span, task.logits)
+
+
+@helper
+def _sum_before(task: Problem, lengths: Pointer, stop: int, threads: int) -> Any:
+    """This thread's share of the block's sum of `lengths[:stop]`."""
+    loaded = local_array(lengths, SUM_UNROLL)
+    total, i = 0, int64(cuda.threadIdx.x)
+    while i < stop:
+        for j in range(SUM_UNROLL):
+            loaded[j] = lengths[i + j * threads] if i + j * threads < stop else 0
+        for j in range(SUM_UNROLL):
+            total += owned_values(task, loaded[j])
+        i += SUM_UNROLL * threads
+    return uint32(min(total, task.num_values + 1))
+
+
+@helper
+def _warp_position(earlier: int, own: int, cap: int, threads: int) -> Any:
+    """The position of this warp's first segment value. The whole block must call it.
+
+    `earlier` is this thread's share of the values before the block, and `own` what its warp owns.
+    """
+    sums = cuda.shared.array((2, WARP), uint32)
+    warp, lane = cuda.threadIdx.x >> 5, lane_index()
+    earlier = capped_sum(earlier, cap)
+    if lane == 0:
+        sums[0, warp], sums[1, warp] = earlier, own
+    cuda.syncthreads()
+    share = (int64(sums[0, lane]) if lane < threads // WARP else 0) + (sums[1, lane] if lane < warp else 0)
+    return capped_sum(min(share, cap), cap)
+
+
+@helper
+def _count_below(task: Problem, p: float, low: int, high: int) -> Any:
+    """The number of boundaries below `p`, known to be from `low` to `high`."""
+    below, above = uint32(low), uint32(high)
+    while below < above:
+        middle = uint32(uint32(below + above) >> 1)
+        if task.boundaries[middle] < p:
+            below = uint32(middle + 1)
+        else:
+            above = middle
+    return int32(below)

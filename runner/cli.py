@@ -1,0 +1,165 @@
+"""The command line. Each command imports what it needs, so that a mistake is reported at once."""
+
+import argparse
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from runner.errors import UsageError, suggest, unknown
+
+USAGE = """\
+usage: python -m runner op=NAME [KEY=VALUE,...] [--config-dir DIR]
+       python -m runner sweep=NAME | list [OP] | report RUN | compare OLD NEW | resume RUN
+
+Try `python -m runner op=hbc dtype=half -m`. `list` names the ops, and `--help` the keys."""
+_COMMANDS = ("list", "report", "compare", "resume")
+# Flags with which Hydra prints something and runs no job.
+_HYDRA_SWITCHES = (
+    ("--help", "-h"),
+    ("--hydra-help",),
+    ("--version",),
+    ("--resolve",),
+    ("--shell-completion", "-sc"),
+)
+_HYDRA_OPTIONS = (("--cfg", "-c"), ("--package", "-p"), ("--info", "-i"))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        """Flags may stand anywhere."""
+        arguments, rest = self.parse_known_intermixed_args(argv)
+        for word in rest:
+            if word.startswith("-"):
+                raise unknown("flag", word, self._option_string_actions)
+            self.error(f"unexpected argument '{word}'")
+        return arguments
+
+
+def main() -> int:
+    argv = sys.argv[1:]
+    try:
+        if argv[:1] == ["compare"]:
+            return _compare(argv[1:])
+        if argv[:1] in (["resume"], ["report"]):
+            return _stored_run(argv[0], argv[1:])
+        return _configured(argv)
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + getattr(interrupt, "number", signal.SIGINT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _configured(argv: list[str]) -> int:
+    """The commands that read YAML."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--config-dir", "-cd", action="append", default=[])
+    parser.add_argument("--multirun", "-m", "--run", "-r", action="store_true")  # every command is a multirun
+    for names in _HYDRA_SWITCHES:
+        parser.add_argument(*names, action="append_const", dest="switches", const=names[0], default=[])
+    for names in _HYDRA_OPTIONS:
+        parser.add_argument(*names, **({"nargs": "?", "const": "all"} if "-i" in names else {}))  # type: ignore[arg-type]
+    arguments = parser.read(argv)
+    words, flags = arguments.words, arguments.switches
+    flags += [f"{name}={value}" for name, _ in _HYDRA_OPTIONS if (value := getattr(arguments, name[2:]))]
+    if not words and not flags:
+        print(USAGE, file=sys.stderr)
+        return 2
+
+    from runner.config import command, source
+    from runner.config.catalog import Catalog
+
+    catalog = Catalog(arguments.config_dir)
+    source.install(catalog)
+    if words[:1] == ["list"] and not flags:
+        from runner import listing
+
+        if len(words) > 2:
+            raise UsageError("list takes at most one op")
+        print(
+            listing.one_op(words[1].removeprefix("op="), catalog)
+            if words[1:]
+            else listing.everything(catalog)
+        )
+        return 0
+    if "--help" in flags:
+        words = []
+    if words and "=" not in words[0] and not words[0].startswith("~"):
+        valid = [*_COMMANDS, *(f"op={op}" for op in catalog.options("op"))]
+        raise UsageError(f"unknown command '{words[0]}'{suggest(words[0], valid)}")
+
+    from runner import launch, sweep
+
+    if "--shell-completion" in flags:
+        launch.hydra_main([*flags, *words])
+        return 0
+    parsed = command.parse(words, catalog)
+    if flags:
+        launch.describe(parsed, catalog, flags)
+        return 0
+    if not all("op" in multirun.axes for multirun in parsed.multiruns):
+        raise UsageError(f"say which op to measure: {', '.join(f'op={op}' for op in catalog.options('op'))}")
+    return sweep.start(parsed, catalog, argv)
+
+
+def _stored_run(name: str, argv: list[str]) -> int:
+    does = "Measure what a run lacks." if name == "resume" else "Show a stored run's table."
+    parser = _Parser(prog=f"python -m runner {name}", description=does)
+    parser.add_argument("RUN", help="a run's folder, such as outputs/latest")
+    folder = parser.read(argv).RUN
+
+    from runner import sweep
+
+    return sweep.resume(folder) if name == "resume" else sweep.report(folder)
+
+
+def _compare(argv: list[str]) -> int:
+    parser = _Parser(prog="python -m runner compare", description="Exit with 1 if NEW is worse than OLD.")
+    for side in ("OLD", "NEW"):
+        parser.add_argument(side, help="a run's folder, or its summary.json or results.csv")
+    parser.add_argument(
+        "--threshold", type=_threshold, default=0.05, help="the change that matters (default: 5%%)"
+    )
+    parser.add_argument("--impl", action="append", default=[], help="gate these (a,b); the rest are controls")
+    parser.add_argument("--metric", default="time_us", help="the column to judge (default: time_us)")
+    parser.add_argument("--fail-on", choices=["slower", "unsure"], default="slower")
+    parser.add_argument("--format", choices=["table", "markdown", "json"], default="table")
+    arguments = parser.read(argv)
+
+    from runner.results import compare, compare_view, frame, text
+
+    if arguments.metric not in frame.METRICS:
+        raise unknown("metric", arguments.metric, frame.METRICS)
+    impls = [name.strip() for names in arguments.impl for name in names.split(",") if name.strip()]
+    old, new = frame.read(arguments.OLD), frame.read(arguments.NEW)
+    comparison = compare.compare(
+        old, new, arguments.metric, arguments.threshold, impls, arguments.fail_on == "unsure"
+    )
+    for warning in comparison.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    console = text.console()
+    if arguments.format == "table":
+        compare_view.show(comparison, console)
+    else:
+        print((compare_view.as_json if arguments.format == "json" else compare_view.as_markdown)(comparison))
+    return int(any(map(comparison.fails, comparison.changes)))
+
+
+def _threshold(typed: str) -> float:
+    """`5%`, `5` and `0.05` are the same: a bare number is a fraction below 1, and a percentage from 1 up."""
+    try:
+        number = float(typed.removesuffix("%"))
+    except ValueError:
+        number = -1.0
+    if not 0 <= number < 1e6:
+        raise argparse.ArgumentTypeError(f"expected a percentage such as 5%, not '{typed}'")
+    return number / 100 if typed.endswith("%") or number >= 1 else number

@@ -1,0 +1,222 @@
+"""Turns overrides as people type them, and named sweeps, into overrides that Hydra takes."""
+
+import dataclasses
+import itertools
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from runner.config.catalog import GROUPS, Catalog
+from runner.config.schema import Timing, as_list, count, whole_number
+from runner.config.shapes import MOST_CASES
+from runner.errors import UsageError, unknown
+
+MOST_JOBS = 10_000
+_KEYS = (*GROUPS, "variant", "impl", "threads", "seed", "repeats", "out")
+_TIMING_KEYS = [f"timing.{member.name}" for member in dataclasses.fields(Timing)]
+# Rows already differ by these, so sweeping them needs no further entry in `params`.
+_IN_THE_ROW = ("op", "shape", "dtype", "device", "threads", "timing.cache", "timing.cuda_graph")
+
+
+@dataclass(frozen=True)
+class Multirun:
+    """One Hydra multirun: for each key, the values to sweep, as Hydra spells them."""
+
+    axes: dict[str, list[str]]
+
+    def overrides(self) -> list[str]:
+        return [f"{key}={','.join(values)}" if values else key for key, values in self.axes.items()]
+
+    def jobs(self) -> list[list[str]]:
+        choices = ([f"{key}={value}" for value in values] or [key] for key, values in self.axes.items())
+        return [list(job) for job in itertools.product(*choices)]
+
+
+@dataclass(frozen=True)
+class Command:
+    multiruns: list[Multirun]
+    repeats: int
+    out: str | None
+
+
+def parse(typed: list[str], catalog: Catalog) -> Command:
+    """What is typed wins over what a named sweep says."""
+    given = _by_key(_rejoin(typed))
+    parts: list[tuple[str, dict[str, str]]] = [("", given)]
+    if "sweep" in given:
+        names = [catalog.resolve("sweep", name.strip()) for name in given.pop("sweep").split(",")]
+        parts = [
+            (f"{catalog.options('sweep')[name]}: ", part | given)
+            for name in names
+            for part in _sweep_parts(name, catalog)
+        ]
+
+    multiruns, repeats, out = [], 1, None
+    for source, part in parts:
+        try:
+            out = part.pop("out", out)
+            if "repeats" in part:
+                values = _values(_override("repeats", part.pop("repeats")))
+                repeats = count(values if values[1:] else values[0], "repeats", least=1)
+            multiruns.append(_multirun(part, catalog))
+        except UsageError as error:
+            ours = source and not any(text in str(error) for text in (*given, *given.values()))
+            raise UsageError(f"{source}{error}") if ours else error from None
+    return Command(multiruns, repeats, out or None)
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _rejoin(typed: list[str]) -> list[str]:
+    """Mends `dtype=half, float`, which the shell splits at the space."""
+    joined: list[str] = []
+    for word in typed:
+        if joined and "=" not in word and (joined[-1].endswith(",") or word.startswith(",")):
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
+
+
+def _by_key(words: list[str]) -> dict[str, str]:
+    given = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not equals and not key.startswith("~"):
+            raise UsageError(f"'{word}' is not KEY=VALUE; `python -m runner --help` shows the usage")
+        # The last one wins, as in Hydra. Only an op's own keys, and Hydra's, need a + to be added.
+        given[key if re.match(r"\+*(op\.|hydra)", key) else key.lstrip("+")] = value
+    return given
+
+
+def _sweep_parts(name: str, catalog: Catalog) -> list[dict[str, str]]:
+    common = catalog.read("sweep", name)
+    common.pop("description", None)
+    parts = as_list(common.pop("parts", {}))
+    if not parts or not all(isinstance(part, dict) for part in parts):
+        raise UsageError(f"{catalog.options('sweep')[name]}: `parts` must be a list of overrides by key")
+    return [_flatten(common) | _flatten(part) for part in parts]
+
+
+def _flatten(overrides: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    flat = {}
+    for key, value in overrides.items():
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = ",".join(v if isinstance(v, str) else _spell(v) for v in as_list(value))
+    return flat
+
+
+def _multirun(given: dict[str, str], catalog: Catalog) -> Multirun:
+    axes: dict[str, list[str]] = {}
+    ops = _options("op", given.pop("op"), catalog) if "op" in given else []
+    if ops:
+        axes["op"] = [quoted(op) for op in ops]
+    for key, text in given.items():
+        if key.startswith("~"):
+            axes[f"{key}={text}" if text else key] = []
+        elif key == "shape":
+            axes[key] = [quoted("${op}/" + name) for name in _shapes(text, ops, catalog)]
+        elif key in GROUPS and key != "sweep":
+            axes[key] = [quoted(name) for name in _options(key, text, catalog)]
+        elif key in ("variant", "impl"):
+            axes[key] = [_spell(_names(key, text))]
+        elif key.startswith("shape."):
+            field = re.sub(r"^shape\.(grid\.)?", "", key)
+            values = _values(_override(key, text))
+            listed = key.startswith("shape.grid.") and isinstance(values[0], list) and len(values) == 1
+            axes[f"++shape_overrides.{field}"] = [_spell(values[0] if listed else values)]
+        elif key in ("threads", "seed"):
+            least = int(key == "threads")
+            axes[key] = [str(count(value, key, least)) for value in _values(_override(key, text))]
+        elif key in _TIMING_KEYS:
+            axes[key] = [_spell(whole_number(value)) for value in _values(_override(key, text))]
+        elif key.lstrip("+").startswith(("op.", "hydra.", "hydra/")) and "sweeper.params" not in key:
+            axes[key] = [_spell(value) for value in _values(_override(key, text))]
+        else:
+            raise unknown("key", key, _TIMING_KEYS if key.startswith("timing.") else _KEYS)
+
+    jobs = math.prod(len(values) or 1 for values in axes.values())
+    if jobs > MOST_JOBS:
+        raise UsageError(f"this sweep has {jobs:,} jobs, and the limit is {MOST_JOBS:,}")
+    if swept := [
+        key.lstrip("+") for key, values in axes.items() if len(values) > 1 and key not in _IN_THE_ROW
+    ]:
+        axes["swept"] = [_spell(swept)]
+    return Multirun(axes)
+
+
+def _options(group: str, text: str, catalog: Catalog) -> list[str]:
+    names = []
+    for typed in _names(group, text, list(catalog.options(group))):
+        name, colon, index = typed.partition(":") if group == "device" else (typed, "", "")
+        if colon and (not index.isdecimal() or "clock" not in catalog.read(group, name)):
+            raise UsageError(f"device={typed}: write a device and its number, as in cuda:0")
+        names.append(catalog.resolve(group, name) + (f":{int(index)}" if colon else ""))
+    return list(dict.fromkeys(names))
+
+
+def _shapes(text: str, ops: list[str], catalog: Catalog) -> list[str]:
+    if text.replace(" ", "") == "glob(*)":
+        return ["all"]
+    groups = [catalog.options(f"shape/{op}") for op in ops]
+    common = [name for name in groups[0] if all(name in group for group in groups)] if ops else []
+    names = [re.sub(r"\.ya?ml$", "", name) for name in _names("shape", text, common)]
+    for (op, group), name in itertools.product(zip(ops, groups, strict=True), names):
+        if name not in (valid := [*(group or ["default"]), "all"]):
+            raise unknown("shape", name, valid, f"op {op}")
+    return names
+
+
+def _names(key: str, text: str, options: list[str] | None = None) -> list[str]:
+    if text.startswith("glob(") and options is not None:
+        pattern = _override(key, text).value()
+        assert isinstance(pattern, Glob)
+        names = pattern.filter(options)
+    else:
+        names = [name.strip(" '\"") for name in text.strip("[]").split(",")]
+    if not (names := [name for name in dict.fromkeys(names) if name]):
+        raise UsageError(f"{key}={text} names nothing")
+    return names
+
+
+def _override(key: str, text: str) -> Override:
+    if re.fullmatch(r"\d{1,3}(,0\d\d)(,\d{3})*|\d{1,3}(,\d{3})*,0\d\d(,\d{3})*", text):
+        raise UsageError(
+            f"{key}={text}: commas separate values; write one number as {text.replace(',', '_')}"
+        )
+    try:
+        return OverridesParser.create().parse_override(f"{key}={text}")
+    except HydraException as error:
+        raise UsageError(f"cannot read {key}={text}: {str(error).splitlines()[0]}") from None
+
+
+def _values(override: Override) -> list[Any]:
+    if not override.is_sweep_override():
+        return [override.value()]
+    if not (override.is_choice_sweep() or override.is_range_sweep()) or isinstance(override.value(), Glob):
+        raise UsageError(f"{override.input_line}: give the values as a list with commas, or as range(...)")
+    values = list(itertools.islice(override.sweep_iterator(), MOST_CASES + 1))
+    if not 0 < len(values) <= MOST_CASES:
+        raise UsageError(f"{override.input_line} must have from 1 to {MOST_CASES:,} values")
+    return values
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, QuotedString):
+        return value.with_quotes()
+    if isinstance(value, list):
+        return f"[{','.join(map(_spell, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_spell(inner)}" for key, inner in value.items()) + "}"
+    if value is None or value == "None":
+        return "null"
+    return quoted(value) if isinstance(value, str) else str(value)

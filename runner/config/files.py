@@ -1,0 +1,107 @@
+"""Reads one YAML file, as people and their editors save it."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.errors import UsageError
+
+MOST_BYTES = 1_000_000
+MOST_VALUES = 200_000  # once aliases are expanded
+
+_MERGE, _NULL, _INT, _FLOAT = (f"tag:yaml.org,2002:{name}" for name in ("merge", "null", "int", "float"))
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as Python programmers expect it: `1e6` is a number, `010` is ten, `None` is null, a date is text."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [
+            (tag, pattern) for tag, pattern in resolvers if not tag.endswith(("timestamp", "int", "value"))
+        ]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def _construct_int(_: yaml.SafeLoader, node: Any) -> int:
+    return int(node.value.replace("_", ""), 16 if "x" in node.value else 10)
+
+
+_Loader.add_implicit_resolver(_NULL, re.compile(r"None$"), ["N"])
+_Loader.add_implicit_resolver(_INT, re.compile(r"[-+]?(\d[\d_]*|0x[\da-fA-F]+)$"), list("-+0123456789"))
+_Loader.add_implicit_resolver(
+    _FLOAT, re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_Loader.add_constructor(_INT, _construct_int)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    if len(data) > MOST_BYTES:
+        raise UsageError(f"{path}: a YAML file may have at most 1 MB; write many cases as a `grid:`")
+    encoding = "utf-8-sig"
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is not None:
+            _inspect(root, {}, path)
+        content = None if root is None else loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        tab = "'\\t'" in (error.problem or "")
+        problem = "YAML does not allow a tab here; use spaces" if tab else error.problem
+        raise UsageError(f"{path}:{line}: {problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise UsageError(f"{path}: it nests too deeply, or an alias contains itself") from None
+    if content is None:
+        raise UsageError(f"{path}: the file is empty")
+    if not isinstance(content, dict):
+        raise UsageError(f"{path}: expected lines of `key: value`, with a space after the colon")
+    return content
+
+
+def _inspect(node: yaml.Node, sizes: dict[int, int], path: Path) -> int:
+    """Makes keys text, refuses duplicates, and returns how many values `node` expands to."""
+    if id(node) in sizes:
+        return sizes[id(node)]
+    children = node.value if isinstance(node, yaml.SequenceNode) else []
+    if isinstance(node, yaml.MappingNode):
+        seen = set()
+        for key, _ in node.value:
+            where = f"{path}:{key.start_mark.line + 1}"
+            if not isinstance(key, yaml.ScalarNode):
+                raise UsageError(f"{where}: a key must be a plain name")
+            if key.value in seen:
+                raise UsageError(f"{where}: duplicate key '{key.value}'")
+            if key.tag != _MERGE:
+                key.tag = "tag:yaml.org,2002:str"
+                seen.add(key.value)
+        children = [value for _, value in node.value]
+    sizes[id(node)] = 1 + sum(_inspect(child, sizes, path) for child in children)
+    if sizes[id(node)] > MOST_VALUES:
+        raise UsageError(f"{path}: with its aliases expanded it has more than {MOST_VALUES:,} values")
+    return sizes[id(node)]

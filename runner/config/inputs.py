@@ -1,0 +1,129 @@
+"""Checks an op's `inputs` list, and finds the shape fields that an op refers to."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.config.catalog import Catalog
+from runner.config.schema import as_list, count, whole_number
+from runner.errors import UsageError, unknown
+
+DISTRIBUTIONS = ("normal", "uniform", "lognormal", "zeros", "ones")
+_EXACT_DTYPES = ("int64", "int32", "int16", "int8", "uint8", "bool")
+_EXACT_ALIASES = {"long": "int64", "int": "int32", "short": "int16"}
+_KEYS = {
+    "size": ("size", "dtype", "distribution", "mean", "std", "range", "strides", "requires_grad"),
+    "file": ("file", "key", "dtype", "requires_grad"),
+    "value": ("value",),
+    "field": ("field",),
+}
+
+
+def parse(entry: Any, where: str, op_file: Path, catalog: Catalog) -> Any:
+    """Returns `entry` with dtypes as torch names them, counts as ints, and files as absolute paths."""
+    if isinstance(entry, list):
+        return [parse(inner, f"{where}[{i}]", op_file, catalog) for i, inner in enumerate(entry)]
+    if not isinstance(entry, dict):
+        raise UsageError(f"{where}: write a tensor as {{size: [...]}}, and a scalar as {{value: {entry}}}")
+    kind = next((kind for kind in _KEYS if kind in entry), None)
+    for key in entry:
+        if not any(key in keys for keys in _KEYS.values()):
+            raise unknown("key", key, dict.fromkeys(key for keys in _KEYS.values() for key in keys), where)
+        if kind and key not in _KEYS[kind]:
+            raise UsageError(f"{where}: `{key}` does not go with `{kind}`")
+    if kind is None:
+        raise UsageError(f"{where}: an input needs one of {', '.join(_KEYS)}")
+
+    entry = dict(entry)
+    if "dtype" in entry:
+        entry["dtype"] = _dtype(str(entry["dtype"]), where, catalog)
+    if not isinstance(entry.get("requires_grad", False), bool):
+        raise UsageError(f"{where}: requires_grad must be true or false")
+    if kind == "file":
+        entry["file"] = str(_find(str(entry["file"]), where, op_file))
+    if kind == "size":
+        _check_drawn(entry, where)
+    return entry
+
+
+def tensors(inputs: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(inputs, list):
+        for entry in inputs:
+            yield from tensors(entry)
+    elif isinstance(inputs, dict) and ("size" in inputs or "file" in inputs):
+        yield inputs
+
+
+def count_fields(inputs: Any) -> set[str]:
+    """The fields that give a size or a stride."""
+    extents = (
+        extent for entry in tensors(inputs) for key in ("size", "strides") for extent in entry.get(key, ())
+    )
+    return {extent for extent in extents if isinstance(extent, str)}
+
+
+def range_fields(inputs: Any) -> set[str]:
+    return {end for entry in tensors(inputs) for end in entry.get("range", ()) if isinstance(end, str)}
+
+
+def named_fields(value: Any) -> set[str]:
+    """The names in every `{field: NAME}` within `value`."""
+    if isinstance(value, dict):
+        return {str(value["field"])} if value.keys() == {"field"} else named_fields(list(value.values()))
+    return set().union(*map(named_fields, value)) if isinstance(value, list) else set()
+
+
+def _check_drawn(entry: dict[str, Any], where: str) -> None:
+    for key in ("size", "strides"):
+        if key in entry:
+            entry[key] = [
+                n if isinstance(n, str) else count(n, f"{where}: a {key.rstrip('s')}")
+                for n in as_list(entry[key])
+            ]
+    if len(entry.get("strides", entry["size"])) != len(entry["size"]):
+        raise UsageError(f"{where}: `strides` and `size` must be equally long")
+
+    exact = entry.get("dtype") in _EXACT_DTYPES
+    if "range" in entry:
+        ends = entry["range"] = [whole_number(end) for end in as_list(entry["range"])]
+        if len(ends) != 2 or not all(
+            type(end) in (int, str) or (type(end) is float and not exact) for end in ends
+        ):
+            raise UsageError(f"{where}: `range` must be [low, high], in whole numbers for an integer dtype")
+        if not any(isinstance(end, str) for end in ends) and ends[0] >= ends[1]:
+            raise UsageError(f"{where}: the range {ends} is empty, since its high end is left out")
+    distribution = entry.setdefault("distribution", "uniform" if exact or "range" in entry else "normal")
+    if distribution not in DISTRIBUTIONS:
+        raise unknown("distribution", distribution, DISTRIBUTIONS, where)
+    bell = distribution in ("normal", "lognormal")
+    for key in ("mean", "std", "range"):
+        if key in entry and not (distribution == "uniform" if key == "range" else bell):
+            raise UsageError(f"{where}: `{key}` does not go with the distribution '{distribution}'")
+        if key != "range" and type(entry.get(key, 0)) not in (int, float):
+            raise UsageError(f"{where}: `{key}` must be a number")
+    if exact and (bell or entry.get("requires_grad")):
+        raise UsageError(
+            f"{where}: {entry['dtype']} cannot be {distribution if bell else 'given a gradient'}"
+        )
+    if exact and distribution == "uniform" and entry["dtype"] != "bool" and "range" not in entry:
+        raise UsageError(f"{where}: an integer input needs `range: [low, high]`")
+
+
+def _dtype(typed: str, where: str, catalog: Catalog) -> str:
+    name = typed.lower().removeprefix("torch.")
+    if (name := _EXACT_ALIASES.get(name, name)) in _EXACT_DTYPES:
+        return name
+    try:
+        return str(catalog.read("dtype", typed)["torch"])
+    except UsageError:
+        raise unknown("dtype", typed, [*catalog.options("dtype"), *_EXACT_DTYPES], where) from None
+
+
+def _find(name: str, where: str, op_file: Path) -> Path:
+    path = Path(name).expanduser()
+    if path.suffix.lower() not in (".npy", ".pt", ".pth"):
+        raise UsageError(f"{where}: {name} must be a .npy or .pt file")
+    for folder in (op_file.parents[1], op_file.parent):
+        if (folder / path).is_file():
+            return folder / path
+    raise UsageError(f"{where}: there is no file {op_file.parents[1] / path}")

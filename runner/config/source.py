@@ -1,0 +1,109 @@
+"""Serves the catalog to Hydra, in place of its own file reader.
+
+Hydra's reader ignores a user's file that has a built-in's name, misses `.yml`, and answers a tab or UTF-16
+with a traceback.
+"""
+
+import json
+import re
+from typing import Any
+
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.catalog import BUILT_IN, FILE, Catalog
+from runner.config.files import read_text, read_yaml
+from runner.config.schema import SCHEMAS, Job, check_keys, whole_numbers
+from runner.errors import UsageError
+
+_PACKAGE_HEADER = re.compile(r"^#\s*@package:?\s+(\S+)", re.MULTILINE)
+
+
+class CatalogSource(ConfigSource):
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider=provider, path=path)
+        self._catalog = Catalog(json.loads(self.path))
+
+    @staticmethod
+    def scheme() -> str:
+        return "opsweep"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        parent, _, name = config_path.rpartition("/")
+        return not config_path or name in self._catalog.subgroups(parent)
+
+    def is_config(self, config_path: str) -> bool:
+        group, name = _split(config_path)
+        if not group:
+            return name == "config"
+        return name.partition(":")[0] in self._catalog.options(group) or self._is_made_up(group, name)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        groups = [] if results_filter == ObjectType.CONFIG else self._catalog.subgroups(config_path)
+        files = (
+            self._catalog.options(config_path) if config_path and results_filter != ObjectType.GROUP else []
+        )
+        return sorted({*groups, *files})
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        group, name = _split(config_path)
+        name, _, index = name.partition(":")
+        path = self._catalog.options(group).get(name) if group else BUILT_IN / "config.yaml"
+        if path is None:
+            # `all`, or the default shape of an op that has no shape files.
+            files = [self._content(group, other) for other in self._catalog.options(group)]
+            content, header = {"cases": files} if files else {}, None
+        else:
+            content = self._content(group, name) if group else read_yaml(path)
+            header = _PACKAGE_HEADER.search(read_text(path))
+        if index:
+            content["name"] += f":{index}"
+        try:
+            config = OmegaConf.create(content)
+        except OmegaConfBaseException as error:
+            raise UsageError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
+        package = {"package": header[1] if header else None}
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, package)
+
+    def _content(self, group: str, name: str) -> dict[str, Any]:
+        content, path = self._catalog.read(group, name), str(self._catalog.options(group)[name])
+        if group in SCHEMAS:
+            check_keys(SCHEMAS[group], content.keys() - {"defaults"}, path)
+            return whole_numbers(content) | {"name": name}
+        if group == "op":
+            return {"name": name} | content | {FILE: path}
+        return content | {FILE: path} if group.startswith("shape/") else content
+
+    def _is_made_up(self, group: str, name: str) -> bool:
+        if not group.startswith("shape/"):
+            return False
+        return name == "all" or (name == "default" and not self._catalog.options(group))
+
+
+class _SearchPath(SearchPathPlugin):
+    folders = "[]"
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.append("opsweep", f"{CatalogSource.scheme()}://{self.folders}")
+
+
+def install(catalog: Catalog) -> None:
+    """Makes Hydra compose from `catalog` from now on."""
+    _SearchPath.folders = json.dumps([str(folder) for folder in catalog.folders])
+    Plugins.instance().register(CatalogSource)
+    Plugins.instance().register(_SearchPath)
+    ConfigStore.instance().store(name="schema", node=Job)
+
+
+def _split(config_path: str) -> tuple[str, str]:
+    group, _, name = config_path.removesuffix(".yaml").rpartition("/")
+    return group, name

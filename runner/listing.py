@@ -1,0 +1,78 @@
+"""`list`: the ops and sweeps, or what one op offers."""
+
+from collections.abc import Iterable
+
+from runner.config import ops, plan, shapes
+from runner.config.catalog import FILE, Catalog
+from runner.config.command import quoted
+from runner.errors import UsageError
+
+
+def everything(catalog: Catalog) -> str:
+    """A broken file is shown as such, and hides no other."""
+
+    def description(group: str, name: str) -> str:
+        try:
+            return str(catalog.read(group, name).get("description", ""))
+        except UsageError as error:
+            return f"(broken) {error}"
+
+    blocks = [
+        _block(group, {n: description(group, n) for n in catalog.options(group)}) for group in ("op", "sweep")
+    ]
+    others = {group: ", ".join(catalog.options(group)) for group in ("dtype", "device", "timing")}
+    return "\n\n".join(
+        [*blocks, _block("other groups", others), "`list OP` shows an op's variants, impls and shapes."]
+    )
+
+
+def one_op(typed: str, catalog: Catalog) -> str:
+    name = catalog.resolve("op", typed)
+    job = plan.compose([f"op={quoted(name)}", "shape='${op}/all'"], catalog)
+    op = ops.parse(job["op"], catalog)
+    variants = {
+        _optional(variant.name, variant.default): ", ".join(
+            dict.fromkeys(_optional(impl.name, impl.name in variant.by_default) for impl in variant.impls)
+        )
+        for variant in op.variants
+    }
+    files = catalog.options(f"shape/{name}")
+    sizes = {
+        shape: _summary(catalog.read(f"shape/{name}", shape) | {FILE: str(files[shape])}) for shape in files
+    }
+    head = f"{name}{': ' if op.description else ''}{op.description}\ndtypes: {', '.join(op.dtypes)}"
+    return "\n\n".join(
+        [
+            head,
+            _block("variants and their impls (in brackets: only when named)", variants),
+            _block("shapes", sizes),
+        ]
+    )
+
+
+def _optional(name: str, by_default: bool) -> str:
+    return name if by_default else f"({name})"
+
+
+def _summary(config: shapes.Shape) -> str:
+    cases = [fields for fields, _ in shapes.expand(config, {})]
+    values = {
+        name: dict.fromkeys(str(case[name]) for case in cases if name in case)
+        for name in shapes.written_fields(config)
+    }
+    return " ".join(
+        [
+            *(f"{name}={_some(seen)}" for name, seen in values.items()),
+            f"({len(cases)} cases)" * (len(cases) > 1),
+        ]
+    ).strip()
+
+
+def _some(values: Iterable[str]) -> str:
+    listed = list(values)
+    return ",".join(listed if len(listed) <= 4 else [*listed[:2], "...", listed[-1]])
+
+
+def _block(title: str, entries: dict[str, str]) -> str:
+    width = max(map(len, entries), default=0)
+    return "\n".join([f"{title}:", *(f"  {name:{width}}  {text}".rstrip() for name, text in entries.items())])

@@ -1,0 +1,104 @@
+"""What passes between the parent and its worker."""
+
+import enum
+import mmap
+import struct
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from runner.config.schema import Device
+
+
+@dataclass(frozen=True)
+class FindDevice:
+    """Answered with a `Hardware`."""
+
+    device: Device
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str | None
+    absent: str | None  # why there is no such device
+
+
+@dataclass(frozen=True)
+class TryImport:
+    """Answered with what is wrong with a dotted path, or None."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class TryFile:
+    """Answered with what is wrong with an input file, or None."""
+
+    entry: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An impl that gets no time. It is sent at once, so that it outlives a later crash."""
+
+    index: int  # within the case's impls
+    status: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Timed:
+    index: int
+    work_s: list[float]  # one for each round
+    call_s: list[float]
+    stopped: str
+    max_error: float | None
+    peak_bytes: int | None
+    bytes: float | None
+    flops: float | None
+    metrics: dict[str, Any]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The last answer to a `CaseSpec`."""
+
+    timed: list[Timed] = field(default_factory=list)
+    ceilings: dict[str, float] = field(default_factory=dict)
+    broken: bool = False  # the worker can measure no more, and impls with no answer need another
+
+
+class Step(enum.IntEnum):
+    HARNESS = 0
+    INPUTS = 1
+    REFERENCE = 2
+    IMPL = 3
+
+
+class Beacon:
+    """What the worker is doing and when it must be done, in shared memory.
+
+    The parent reads it to find a hang, and to blame a crash. Writing it costs no system call and wakes no
+    process, so it does not disturb the timing.
+    """
+
+    _LAYOUT = struct.Struct("=ddii")
+    SIZE = _LAYOUT.size
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, self.SIZE)
+
+    def begin(self, step: Step, index: int, allowed_s: float) -> None:
+        self._memory[:] = self._LAYOUT.pack(time.monotonic() + allowed_s, allowed_s, step, index)
+
+    def extend(self, seconds: float) -> None:
+        struct.pack_into("=d", self._memory, 0, self._LAYOUT.unpack(self._memory)[0] + seconds)
+
+    def overdue(self) -> bool:
+        return bool(time.monotonic() > self._LAYOUT.unpack(self._memory)[0])
+
+    def current(self) -> tuple[Step, int, float]:
+        """The step, the impl that it is for, and the seconds that it was allowed."""
+        _, allowed_s, step, index = self._LAYOUT.unpack(self._memory)
+        return Step(step), index, allowed_s

@@ -1,0 +1,1 @@
+"""Rows: making, storing, loading, showing and comparing them."""

@@ -1,0 +1,230 @@
+"""Matches the rows of two runs, and judges each change against how much fresh workers differ."""
+
+import functools
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mpmath
+
+from runner import machine
+from runner.errors import UsageError, unknown
+from runner.results.frame import METRICS, Results
+from runner.results.rows import CASE, KEY, NOT_FAILED, Row
+
+# Without repeats nothing says how much runs differ, so only a change by this factor is called.
+GROSS = 1.5
+# The chance that noise alone makes any row slower, and the most that any one row may have of it.
+FALSE_ALARMS, FALSE_ALARMS_EACH = 0.025, 0.01
+# The share of the repeats at each end whose own values are ignored, since one worker may be far off.
+TRIM = 0.2
+MATCHED = ("faster", "slower", "same", "unsure")
+
+
+@dataclass(frozen=True)
+class Change:
+    old: Row | None
+    new: Row | None
+    verdict: str  # one of MATCHED, or: appeared, vanished, lost, failing, still failing, fixed, skipped
+    gated: bool
+    ratio: float | None = None  # the cost now over the cost before, less the drift
+    low: float | None = None
+    high: float | None = None
+    drift: float | None = None  # the same ratio for the controls
+
+    @property
+    def row(self) -> Row:
+        return self.new or self.old or {}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: str
+    threshold: float
+    changes: list[Change]
+    warnings: list[str]
+    failing_verdicts: tuple[str, ...]
+
+    def fails(self, change: Change) -> bool:
+        return change.gated and change.verdict in self.failing_verdicts
+
+
+def compare(
+    old: Results, new: Results, metric: str, threshold: float, impls: Sequence[str], fail_on_unsure: bool
+) -> Comparison:
+    before, after = _by_key(old), _by_key(new)
+    for name in impls:
+        if name not in (names := [row["impl"] for row in (*before.values(), *after.values())]):
+            raise unknown("impl", name, names)
+
+    def gated(row: Row) -> bool:
+        return not impls or row["impl"] in impls
+
+    pairs = {key: (before.get(key), after.get(key)) for key in before | after}
+    costs = {
+        key: (_log_costs(a, metric), _log_costs(b, metric))
+        for key, (a, b) in pairs.items()
+        if a and b and a["status"] == b["status"] == "ok" and _log_costs(a, metric) and _log_costs(b, metric)
+    }
+    # A speed-up is free of drift already, and memory has none.
+    controls = [key for key in costs if not gated(after[key]) and metric not in ("speedup", "peak_bytes")]
+    by_place: dict[tuple[str, ...], list[tuple[list[float], list[float]]]] = {}
+    for key in controls:
+        for place in _places(after[key]):
+            by_place.setdefault(place, []).append(costs[key])
+    alpha = min(FALSE_ALARMS_EACH, FALSE_ALARMS / max(1, sum(gated(after[key]) for key in costs)))
+
+    changes = []
+    for key, (a, b) in pairs.items():
+        if a and b and key in costs:
+            near = (
+                next((by_place[place] for place in _places(b) if place in by_place), []) if gated(b) else []
+            )
+            changes.append(_judge(a, b, gated(b), costs[key], near, threshold, alpha, metric == "peak_bytes"))
+        else:
+            changes.append(Change(a, b, _unmatched(a, b), gated(b or a or {})))
+
+    shared = [key for key in before.keys() & after.keys() if gated(after[key])]
+    if not any(key in costs for key in shared) and not any(
+        c.gated and c.old and c.new and c.verdict in ("failing", "lost", "fixed") for c in changes
+    ):
+        raise UsageError(f"nothing matched: {_why_not(before, after, bool(shared), metric)}")
+    failing = ("slower", "failing", "lost", "vanished", *(["unsure"] if fail_on_unsure else []))
+    return Comparison(metric, threshold, changes, _warnings(old, new, changes, metric), failing)
+
+
+def _by_key(results: Results) -> dict[tuple[str, ...], Row]:
+    rows: list[Row] = results.rows.astype(object).where(results.rows.notna(), None).to_dict("records")  # type: ignore[assignment, call-overload]
+    return {tuple(row[column] for column in KEY): row for row in rows}
+
+
+def _places(row: Row) -> tuple[tuple[str, ...], ...]:
+    """Where to look for a row's controls: in its own case, or else on its device."""
+    return tuple(row[column] for column in CASE), (row["device"],)
+
+
+def _log_costs(row: Row, metric: str) -> list[float]:
+    """One for each repeat, signed so that more is worse. Empty if the row lacks the metric."""
+    values = json.loads(row["each_repeat"] or "{}").get(metric) or [row[metric]]
+    if None in values:
+        return []
+    return [math.log(max(value, 1e-12)) * (-1 if METRICS[metric] else 1) for value in values]
+
+
+def _unmatched(old: Row | None, new: Row | None) -> str:
+    was, now = (
+        row and ("failed" if row["status"] not in NOT_FAILED else row["status"]) for row in (old, new)
+    )
+    if now == "failed":
+        return "still failing" if was == "failed" else "failing"
+    if was == "ok" and now != "ok":
+        return "lost" if now else "vanished"
+    if now == "ok" and was != "ok":
+        return "fixed" if was == "failed" else "appeared"
+    return "skipped"
+
+
+def _judge(
+    old: Row,
+    new: Row,
+    gated: bool,
+    costs: tuple[list[float], list[float]],
+    controls: list[tuple[list[float], list[float]]],
+    threshold: float,
+    alpha: float,
+    exact: bool,
+) -> Change:
+    # A control was timed in the same worker, so each repeat is set against that repeat's controls.
+    controls = [pair for pair in controls if list(map(len, pair)) == list(map(len, costs))]
+    before, after, drift = *costs, None
+    if controls:
+        # Centring each control first lets the median over controls of different sizes mean something.
+        centred = [[[x - statistics.median(pair[0]) for x in side] for side in pair] for pair in controls]
+        levels = [
+            [statistics.median(column) for column in zip(*side, strict=True)]
+            for side in zip(*centred, strict=True)
+        ]
+        before, after = (
+            [x - level for x, level in zip(*both, strict=True)] for both in zip(costs, levels, strict=True)
+        )
+        drift = math.exp(statistics.median(levels[1]) - statistics.median(levels[0]))
+
+    change, margin = _difference(before, after, alpha)
+    margin = 0.0 if exact else margin
+    limit, gross = math.log1p(threshold), math.log(GROSS)
+    if abs(change) <= limit:
+        verdict = "same" if margin is None or abs(change) + margin <= limit else "unsure"
+    else:
+        apart = max(min(after) - max(before), min(before) - max(after)) >= gross
+        clear = apart or (margin is not None and abs(change) > margin)
+        verdict = "unsure" if not clear else "slower" if change > 0 else "faster"
+    low, high = (
+        (None, None) if margin is None else (math.exp(change - margin), math.exp(min(change + margin, 700)))
+    )
+    return Change(old, new, verdict, gated, math.exp(change), low, high, drift)
+
+
+def _difference(before: list[float], after: list[float], alpha: float) -> tuple[float, float | None]:
+    """Yuen's test: the difference of trimmed means, and the margin that noise exceeds with chance `alpha`."""
+    means, variances, kept = [], [], []
+    for values in map(sorted, (before, after)):
+        cut = int(TRIM * len(values))
+        middle = values[cut : len(values) - cut]
+        means.append(statistics.fmean(middle))
+        kept.append(len(middle))
+        if len(middle) > 1:
+            winsorised = [middle[0]] * cut + middle + [middle[-1]] * cut
+            variances.append(
+                statistics.variance(winsorised) * (len(values) - 1) / (len(middle) * (len(middle) - 1))
+            )
+    if len(variances) < 2:
+        return means[1] - means[0], None
+    freedom = sum(variances) ** 2 / (sum(v**2 / (n - 1) for v, n in zip(variances, kept, strict=True)) or 1)
+    return means[1] - means[0], _t_quantile(max(1.0, round(freedom, 1)), alpha) * math.sqrt(sum(variances))
+
+
+@functools.cache
+def _t_quantile(freedom: float, alpha: float) -> float:
+    """The value that Student's t exceeds with chance `alpha`."""
+    low, high = 0.0, 20.0  # logarithms
+    for _ in range(24):
+        middle = (low + high) / 2
+        tail = (
+            mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + math.exp(2 * middle)), regularized=True)
+            / 2
+        )
+        low, high = (middle, high) if tail > alpha else (low, middle)
+    return math.exp(high)
+
+
+def _why_not(
+    before: dict[tuple[str, ...], Row], after: dict[tuple[str, ...], Row], shared: bool, metric: str
+) -> str:
+    if not before or not after:
+        return f"{'NEW' if before else 'OLD'} has no rows"
+    if shared:
+        return f"no row has {metric} in both"
+    for column in KEY:
+        old, new = (sorted({row[column] for row in side.values()}) for side in (before, after))
+        if not set(old) & set(new):
+            return f"{column} is {old[0]} in OLD and {new[0]} in NEW"
+    return f"no row has the same {', '.join(KEY)} in both"
+
+
+def _warnings(old: Results, new: Results, changes: list[Change], metric: str) -> list[str]:
+    pairs = [(change.old, change.new) for change in changes if change.old and change.new and change.ratio]
+    moved = dict.fromkeys(
+        (a["device"], a["hardware"], b["hardware"]) for a, b in pairs if a["hardware"] != b["hardware"]
+    )
+    warnings = [f"the hardware differs: {device} was {was} and is {now}" for device, was, now in moved]
+    if not (old.record and new.record):
+        warnings.append("a CSV file records no versions, so they were not compared; summary.json does")
+    elif differing := machine.differences(old.record.get("versions", {}), new.record.get("versions", {})):
+        warnings.append(f"versions differ: {', '.join(differing)}")
+    if metric == "speedup" and any(a["baseline"] != b["baseline"] for a, b in pairs):
+        warnings.append("some speed-ups are over different baselines")
+    if any(change.ratio and change.low is None for change in changes):
+        warnings.append(f"without repeats=N in both runs, only a change by {GROSS}x or more is called")
+    return warnings

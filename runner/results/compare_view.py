@@ -1,0 +1,101 @@
+"""A comparison as a table, Markdown or JSON."""
+
+import collections
+import json
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from runner.results.compare import Change, Comparison
+from runner.results.rows import KEY, Row
+from runner.results.text import describe_cases, duration, printable, significant
+
+_HEADS = ("case", "impl", "old", "new", "cost", "interval", "verdict")
+
+
+def show(comparison: Comparison, console: Console) -> None:
+    title, lines = _lines(comparison)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for head in _HEADS:
+        words = head in ("case", "impl")
+        table.add_column(
+            head,
+            justify="left" if words or head == "verdict" else "right",
+            overflow="fold",
+            no_wrap=not words,
+        )
+    for change, cells in lines:
+        style = "bold red" if comparison.fails(change) else "green" if change.verdict == "faster" else ""
+        table.add_row(*map(Text, cells), style=style if change.gated else "dim")
+    console.print(title, table, "", sep="\n")
+    for line in _closing(comparison, lines):
+        console.print(line, soft_wrap=True)
+
+
+def as_markdown(comparison: Comparison) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&~#])", r"\\\1", text)
+
+    title, lines = _lines(comparison)
+    rows = [_HEADS, ["---"] * len(_HEADS), *(list(map(escape, cells)) for _, cells in lines)]
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+    return "\n\n".join([escape(title), table, *map(escape, _closing(comparison, lines))])
+
+
+def as_json(comparison: Comparison) -> str:
+    def side(row: Row | None) -> Row | None:
+        return row and {"status": row["status"], "reason": row["reason"], "value": row[comparison.metric]}
+
+    rows = [
+        {column: change.row[column] for column in KEY}
+        | {name: getattr(change, name) for name in ("verdict", "gated", "ratio", "low", "high", "drift")}
+        | {"fails": comparison.fails(change), "old": side(change.old), "new": side(change.new)}
+        for change in comparison.changes
+    ]
+    head = {"metric": comparison.metric, "threshold": comparison.threshold, "warnings": comparison.warnings}
+    return json.dumps(head | {"passed": not any(row["fails"] for row in rows), "rows": rows}, indent=1)
+
+
+def _lines(comparison: Comparison) -> tuple[str, list[tuple[Change, list[str]]]]:
+    changes = [change for change in comparison.changes if change.verdict != "skipped"]
+    title, names = describe_cases([change.row for change in changes])
+    lines = []
+    for change, name in zip(changes, names, strict=True):
+        values = [_value(row, comparison.metric) for row in (change.old, change.new)]
+        interval = "" if change.low is None else f"{_percent(change.low)} to {_percent(change.high)}"
+        verdict = change.verdict if change.gated else f"({change.verdict})"
+        label = printable(change.row["label"] or change.row["impl"])
+        lines.append((change, [name, label, *values, _percent(change.ratio), interval, verdict]))
+    return f"{comparison.metric} of {title}" if title else comparison.metric, lines
+
+
+def _closing(comparison: Comparison, lines: list[tuple[Change, list[str]]]) -> list[str]:
+    closing = [
+        printable(f"{change.verdict}: {' '.join(cells[:2]).strip()}: {change.new['reason']}")
+        for change, cells in lines
+        if change.new and change.verdict in ("failing", "lost")
+    ]
+    if drifts := sorted(change.drift for change, _ in lines if change.drift):
+        span = " to ".join(dict.fromkeys((_percent(drifts[0]), _percent(drifts[-1]))))
+        closing.append(
+            f"The controls, in brackets, moved by {span}; that is taken out of the other rows' cost."
+        )
+    counts = collections.Counter(change.verdict for change, _ in lines if change.gated)
+    outcome = "FAILED" if any(map(comparison.fails, comparison.changes)) else "Passed"
+    summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    return [*closing, f"{outcome} at a threshold of {comparison.threshold * 100:g}%: {summary}."]
+
+
+def _value(row: Row | None, metric: str) -> str:
+    if row is None or row[metric] is None:
+        return "" if row is None or row["status"] == "ok" else str(row["status"])
+    if metric == "peak_bytes":
+        return f"{row[metric]:,}"
+    return duration(row[metric]) if metric.endswith("_us") else significant(row[metric])
+
+
+def _percent(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio - 1:+.1%}" if ratio < 10 else f"{ratio:.3g}x"

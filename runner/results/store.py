@@ -1,0 +1,159 @@
+"""A run's folder: `run.json`, and rows that are appended as each case ends."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.errors import UsageError
+from runner.results.rows import Row
+
+FORMAT_VERSION = 1
+OUTPUTS = Path("outputs")
+RECORD, ROWS, LOG, SUMMARY, CSV = "run.json", "rows.jsonl", "worker.log", "summary.json", "results.csv"
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.name = str(folder)
+
+    @classmethod
+    def create(cls, out: str | None) -> "Run":
+        """Claims `out`, or else a new folder in outputs/."""
+        stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+        for attempt in itertools.count(1):
+            folder = (
+                Path(out).expanduser() if out else OUTPUTS / (stamp if attempt == 1 else f"{stamp}_{attempt}")
+            )
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    if not (folder / RECORD).exists():
+                        (folder / ROWS).touch(exist_ok=False)
+                        break
+            if out:
+                raise UsageError(f"{out} already holds a run; choose another `out`, or `resume` that one")
+        return cls(folder)
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> "Run":
+        if not (Path(folder) / RECORD).is_file():
+            raise UsageError(f"{folder} is not a run: it has no {RECORD}")
+        run = cls(Path(folder))
+        run.folder = run.folder.resolve()  # `latest` may move on
+        return run
+
+    def lock(self) -> None:
+        """Keeps any other command from adding to this run until this process ends."""
+        with writing(self.folder):
+            self._lock = (self.folder / ROWS).open("ab")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"{self.name} is still being measured") from None
+        except OSError:
+            pass  # some network file systems have no locks
+
+    def discard(self) -> None:
+        """Removes a run that never began."""
+        for name in (ROWS, LOG):
+            (self.folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
+    def mark_latest(self) -> None:
+        """Where there is an outputs/ folder that takes links."""
+        draft = OUTPUTS / f".latest{os.getpid()}"
+        with contextlib.suppress(OSError):
+            inside = self.folder.resolve().parent == OUTPUTS.resolve()
+            draft.symlink_to(self.folder.name if inside else self.folder)
+            draft.replace(OUTPUTS / "latest")
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+    def record(self) -> dict[str, Any]:
+        return read_json(self.folder / RECORD)
+
+    def save_record(self, record: dict[str, Any]) -> None:
+        self.write(RECORD, json.dumps({"format_version": FORMAT_VERSION} | record, indent=1))
+
+    def write(self, name: str, text: str) -> None:
+        """Replaces a file whole or not at all."""
+        draft = self.folder / f".{name}.{os.getpid()}"
+        try:
+            with writing(self.folder / name):
+                draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+                draft.replace(self.folder / name)
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def append(self, rows: list[Row]) -> None:
+        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        with writing(self.folder / ROWS), (self.folder / ROWS).open("ab") as file:
+            file.write(lines)
+
+    def rows(self) -> Iterator[Row]:
+        """Leaves out a last line that was cut short."""
+        path = self.folder / ROWS
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if (row := _parse(line)) is not None:
+                    yield row
+                elif line.strip() and file.read().strip():
+                    raise UsageError(f"{path}:{number} is damaged; delete that line, and `resume` the run")
+
+    def mend_last_line(self) -> None:
+        """Makes the rows end with a whole line, so that more can follow."""
+        with writing(self.folder / ROWS), (self.folder / ROWS).open("r+b") as file:
+            start = end = 0
+            last = b""
+            for line in file:
+                if line.strip():
+                    start, last = end, line
+                end += len(line)
+            if _parse(last) is None:
+                file.truncate(start)
+            elif not last.endswith(b"\n"):
+                file.write(b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Reads `run.json` or a summary."""
+    try:
+        record = json.loads(path.read_bytes())
+        version = int(record["format_version"])
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise UsageError(f"{path} is damaged, or was not written by opsweep") from None
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format {version}, and this opsweep reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    return dict(record)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise UsageError(f"cannot write {path}: {cause}") from None
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and "status" in row else None

@@ -1,0 +1,67 @@
+"""Words and numbers as tables show them."""
+
+import io
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+
+from runner.results.rows import Row
+
+PIPED_WIDTH = 100
+
+
+def console() -> Console:
+    """Standard output: plain text when it is piped. What users have named is never read as markup."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    width = None if sys.stdout.isatty() else PIPED_WIDTH
+    return Console(
+        width=width, markup=False, emoji=False, highlight=False, force_terminal=sys.stdout.isatty()
+    )
+
+
+def significant(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    rounded = abs(float(f"{value:.3g}"))
+    return f"{value:.{0 if rounded >= 100 else 1 if rounded >= 10 else 2 if rounded >= 0.1 else 3}f}"
+
+
+def duration(microseconds: float) -> str:
+    for unit, size in (("s", 1e6), ("ms", 1e3), ("µs", 1.0)):
+        if microseconds >= 0.9995 * size:
+            return f"{significant(microseconds / size)} {unit}"
+    return f"{significant(microseconds * 1e3)} ns"
+
+
+def printable(text: str) -> str:
+    """Keeps a user's message from moving the terminal's cursor."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def describe_cases(rows: Sequence[Row]) -> tuple[str, list[str]]:
+    """What the rows' cases have in common, and for each row what sets its case apart."""
+    traits = [_traits(row) for row in rows]
+    names = list(dict.fromkeys(name for one in traits for name in one))
+    shared = {name for name in names if all(one.get(name) == traits[0].get(name) for one in traits)}
+
+    def join(one: dict[str, str], common: bool) -> str:
+        return printable(" ".join(word for name, word in one.items() if word and (name in shared) == common))
+
+    return join(traits[0], True) if traits else "", [join(one, False) for one in traits]
+
+
+def _traits(row: Row) -> dict[str, str]:
+    def pairs(column: str) -> dict[str, str]:
+        fields = json.loads(row[column] or "{}")
+        return {f"{column}.{name}": f"{name}={_value(value)}" for name, value in fields.items()}
+
+    variant = "" if row["variant"] == "default" else row["variant"]
+    head = {"op": row["op"], "variant": variant, "dtype": row["dtype"], "device": row["device"]}
+    return head | pairs("shape") | pairs("settings")
+
+
+def _value(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,96 @@
+"""Measures cases in a worker, and stores each one's rows as it ends."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from runner import preflight
+from runner.protocol import Failure
+from runner.results import rows, store
+from runner.results.store import Run
+from runner.spec import CaseSpec
+from runner.supervisor import Supervisor
+
+
+class Session:
+    def __init__(self, run: Run, folders: tuple[Path, ...]) -> None:
+        self.run, self.folders = run, folders
+        self.supervisor = Supervisor(folders, run.folder / store.LOG)
+        self.hardware: dict[str, str] = {}  # of the devices that are present
+        self._stored = {rows.key_of(row) for row in run.rows()}
+        self._ceilings: set[str] = set()
+        self._repeat: int | None = None
+        self._announce: Callable[[CaseSpec], None] = lambda case: None
+
+    def missing(self, cases: Iterable[CaseSpec]) -> Iterator[CaseSpec]:
+        """The cases that can be measured here and lack a row."""
+        for case in cases:
+            keys = (rows.key_of(rows.identity(case, impl)) for impl in case.impls)
+            if case.device.name in self.hardware and not self._stored.issuperset(keys):
+                yield case
+
+    def measure(self, cases: Iterable[CaseSpec]) -> None:
+        for case in self.missing(cases):
+            if self._repeat not in (None, case.repeat):
+                self.supervisor.stop()
+            self._repeat = case.repeat
+            self._announce(case)
+            self._measure(case)
+
+    @contextlib.contextmanager
+    def progress(self, total: int) -> Iterator[None]:
+        """A bar on standard error, if that is a terminal."""
+        if not sys.stderr.isatty():
+            yield
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+        columns = (
+            BarColumn(30),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        # Drawing takes a core from the worker, so it is done seldom.
+        with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=1) as bar:
+            task, begun = bar.add_task("", total=total), iter(range(sys.maxsize))
+            self._announce = lambda case: bar.update(
+                task,
+                completed=next(begun),
+                description=f"{case.op} {case.variant} {case.dtype.name} {case.device.name}",
+            )
+            yield
+
+    def _measure(self, case: CaseSpec) -> None:
+        """A case that has some rows already is timed whole, since speed-ups need paired rounds."""
+        reasons = {
+            index: preflight.unmet_need(case, impl, self.folders) for index, impl in enumerate(case.impls)
+        }
+        skipped = [Failure(index, "skipped", reason) for index, reason in reasons.items() if reason]
+        with store.writing(self.run.folder / store.LOG):
+            failures, finished = self.supervisor.measure(case, skipped)
+        made = rows.of_case(case, failures, finished, self.hardware[case.device.name])
+        self.run.append([row for row in made if rows.key_of(row) not in self._stored])
+        self._stored.update(map(rows.key_of, made))
+        if finished.ceilings:
+            self._record_ceilings(case, dict(finished.ceilings))
+
+    def _record_ceilings(self, case: CaseSpec, ceilings: dict[str, float]) -> None:
+        if "tflop_per_s" in ceilings:
+            ceilings[f"{case.dtype.name}_tflop_per_s"] = ceilings.pop("tflop_per_s")
+        device = case.device.name + (
+            f", {case.settings['threads']} threads" if case.device.name == "cpu" else ""
+        )
+        if (news := repr((device, ceilings))) not in self._ceilings:
+            self._ceilings.add(news)
+            record = self.run.record()
+            record["ceilings"].setdefault(device, {}).update(ceilings)
+            self.run.save_record(record)
+
+
+def repeated(cases: list[CaseSpec], repeats: int) -> Iterator[CaseSpec]:
+    """The whole sweep once for each repeat, so that a case's repeats are spread over time."""
+    return (dataclasses.replace(case, repeat=repeat) for repeat in range(repeats) for case in cases)

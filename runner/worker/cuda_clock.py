@@ -1,0 +1,183 @@
+"""Device time on a GPU, between CUDA events, without the host's launch cost."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from runner.config.schema import Timing
+from runner.errors import UsageError
+from runner.worker.calls import Work
+from runner.worker.clock import Clock, Subject, calls_in
+
+LEAST_HOLD_S = 50e-6
+# An impl that is still in its call when a hold this long ends is waiting for the device.
+PROBE_HOLD_S = 2e-3
+FEWEST_CALLS = 3
+FEWEST_SAMPLES = 2
+# Idle, a wait for the whole device returns in a few microseconds.
+STRAY_WORK_S = 40e-6
+STRAY_WORK_CALLS = 10
+# NVML's reasons for low clocks: the power cap, and hardware and thermal slowdowns.
+THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
+
+
+class CudaClock(Clock):
+    def __init__(self, name: str) -> None:
+        if not torch.cuda.is_available():
+            built = torch.backends.cuda.is_built()
+            raise UsageError(
+                "no GPU was found" if built else "no GPU was found (this torch is built for the CPU)"
+            )
+        index, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+        if index >= found:
+            raise UsageError(f"the last GPU is cuda:{found - 1}")
+        self.device = torch.device("cuda", index)
+        self._properties = torch.cuda.get_device_properties(index)
+        self.cache_bytes = self._properties.L2_cache_size
+        self._nvml = _nvml_handle(self._properties)
+        self._flush: torch.Tensor | None = None
+
+    def hardware(self) -> str:
+        return str(self._properties.name)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def begin_case(self) -> None:
+        torch.cuda.set_device(self.device)
+        if self._flush is None:
+            self._flush = torch.empty(2 * self.cache_bytes // 4, dtype=torch.int32, device=self.device)
+            self._start, self._end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            # Clocks only fall below the highest, which makes a hold longer, and that is harmless.
+            self._cycles_per_s = getattr(self._properties, "clock_rate", 2_000_000) * 1e3
+
+    def end_case(self) -> None:
+        if torch.cuda.memory_reserved() > 8 * self.cache_bytes:
+            torch.cuda.empty_cache()
+
+    def prepare(self, subject: Subject, timing: Timing) -> None:
+        subject.hold_s = PROBE_HOLD_S + 2 * subject.call_s
+        probes = [self._device_time(subject, cold=False) for _ in range(FEWEST_CALLS)]
+        if any(hidden for _, _, hidden in probes):
+            subject.hold_s = LEAST_HOLD_S + 1.5 * min(host_s for _, host_s, _ in probes)
+        else:
+            subject.hold_s = 0.0
+            subject.notes.append("it waits for the device, so time_us includes host time")
+        if self._leaves_work_behind(subject):
+            subject.notes.append(
+                "it leaves work on another stream, which call_us counts and time_us does not"
+            )
+
+    def sample(self, subject: Subject, timing: Timing, cold: bool) -> tuple[float, float]:
+        samples = max(FEWEST_SAMPLES, calls_in(timing.sample_s, subject.call_s + subject.hold_s + 100e-6))
+        calls = max(FEWEST_CALLS, calls_in(timing.sample_s, subject.call_s))
+        times = [self._held_time(subject, cold) for _ in range(1 if timing.iters else samples)]
+        return statistics.median(times), self.back_to_back(subject, calls)
+
+    def peak_bytes(self, work: Work) -> int | None:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        # Taking each of the allocator's free blocks, largest first, reaches all the memory that it can reuse.
+        ours = (segment for segment in torch.cuda.memory_snapshot() if segment["device"] == self.device.index)
+        stream = torch.cuda.current_stream().cuda_stream
+        shared = (
+            s for s in ours if s["stream"] == stream and tuple(s.get("segment_pool_id", (0, 0))) == (0, 0)
+        )
+        pieces = [
+            min(block["size"] - start, piece)
+            for segment in shared
+            for block in segment["blocks"]
+            if block["state"] == "inactive"
+            for piece in [1 << 20 if segment["segment_type"] == "small" else block["size"]]
+            for start in range(0, block["size"], piece)
+        ]
+        with contextlib.suppress(torch.OutOfMemoryError):
+            [torch.full([size], 0xFF, dtype=torch.uint8, device=self.device) for size in sorted(pieces)[::-1]]
+        self.synchronize()
+        yield
+        self.synchronize()
+
+    def as_graph(self, work: Work) -> Work:
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            work()  # libraries set up their workspaces at the first call on a stream
+        with torch.cuda.graph(graph, stream=stream):
+            result = work()
+
+        def replay() -> Any:
+            graph.replay()
+            return result
+
+        return replay
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self._nvml:
+            nvml, handle = self._nvml
+            with contextlib.suppress(nvml.NVMLError):
+                if nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLED:
+                    found.append("the GPU was throttled by its power or heat limit")
+                if len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:
+                    found.append("another process was using the GPU")
+        return found
+
+    def _held_time(self, subject: Subject, cold: bool) -> float:
+        for _ in range(3):
+            seconds, _, hidden = self._device_time(subject, cold)
+            if hidden or not subject.hold_s:
+                break
+            subject.hold_s = min(1.5 * subject.hold_s, PROBE_HOLD_S + 2 * subject.call_s)
+        return seconds
+
+    def _device_time(self, subject: Subject, cold: bool) -> tuple[float, float, bool]:
+        """The device's seconds, the host's, and whether all the work was queued before the device began.
+
+        A spinning kernel holds the stream for a fixed time, so an impl that synchronises still finishes.
+        """
+        if subject.reset:
+            subject.reset()
+        if cold and self._flush is not None:
+            self._flush.zero_()
+        torch.cuda._sleep(int(max(subject.hold_s, LEAST_HOLD_S) * self._cycles_per_s))
+        begun = time.perf_counter()
+        self._start.record()
+        subject.work()
+        self._end.record()
+        hidden, host_s = not self._start.query(), time.perf_counter() - begun
+        self.synchronize()
+        return self._start.elapsed_time(self._end) / 1e3, host_s, hidden
+
+    def _leaves_work_behind(self, subject: Subject) -> bool:
+        """Whether the device is still busy when the caller's stream has drained, three times out of three."""
+        calls = min(STRAY_WORK_CALLS, calls_in(PROBE_HOLD_S, subject.call_s))
+        stream = torch.cuda.current_stream()
+        for _ in range(3):
+            torch.cuda._sleep(int(calls * subject.hold_s * self._cycles_per_s))
+            for _ in range(calls):
+                subject.work()
+            stream.synchronize()
+            drained = time.perf_counter()
+            self.synchronize()
+            if time.perf_counter() - drained < STRAY_WORK_S:
+                return False
+        return True
+
+
+def _nvml_handle(properties: Any) -> tuple[Any, Any] | None:
+    """Without nvidia-ml-py, throttling and other processes go unreported."""
+    with contextlib.suppress(Exception):
+        import pynvml
+
+        pynvml.nvmlInit()
+        return pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
+    return None

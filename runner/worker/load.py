@@ -1,0 +1,30 @@
+"""Notices other work on the machine while a case is timed."""
+
+import os
+import time
+from pathlib import Path
+
+# The system counts processor time in ticks of 10 ms, so a shorter look says nothing.
+SHORTEST_LOOK_S = 0.25
+
+
+class LoadMeter:
+    def __init__(self) -> None:
+        self._begun, self._others = time.monotonic(), _others_seconds()
+
+    def warnings(self) -> list[str]:
+        elapsed = time.monotonic() - self._begun
+        if elapsed < SHORTEST_LOOK_S:
+            return []
+        busy_cores = (_others_seconds() - self._others) / elapsed
+        return ["other processes were busy"] if busy_cores > max(0.5, (os.cpu_count() or 1) / 8) else []
+
+
+def _others_seconds() -> float:
+    """Processor time that others have had, with what a hypervisor took. Always 0 without /proc."""
+    try:
+        with Path("/proc/stat").open() as file:
+            user, nice, system, _, _, irq, soft_irq, stolen = map(int, file.readline().split()[1:9])
+    except (OSError, ValueError):
+        return 0.0
+    return (user + nice + system + irq + soft_irq + stolen) / os.sysconf("SC_CLK_TCK") - time.process_time()

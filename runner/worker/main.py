@@ -1,0 +1,48 @@
+"""The worker's loop: answer the parent's requests, one at a time."""
+
+import faulthandler
+import gc
+import os
+import sys
+from multiprocessing.connection import Connection
+
+from runner.errors import UsageError
+from runner.protocol import Beacon, FindDevice, Hardware, TryFile, TryImport
+from runner.worker import allocator, watch
+
+
+def main() -> None:
+    channel, shared, parent = map(int, sys.argv[2:])
+    del sys.argv[1:]
+    watch.die_with(parent)
+    os.set_inheritable(channel, False)
+    faulthandler.enable()
+    allocator.keep_freed_memory()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+    # These import torch, which must find the allocator already set, and takes seconds that need watching.
+    gc.disable()
+    from runner.worker import calls, clock, inputs, measure
+
+    gc.freeze()
+    gc.enable()
+    connection, watcher = Connection(channel), watch.Watcher(Beacon(shared))
+    while True:
+        try:
+            request = connection.recv()
+        except EOFError:
+            return
+        answer: object = None
+        try:
+            match request:
+                case FindDevice(device):
+                    answer = Hardware(clock.clock_for(device).hardware(), None)
+                case TryImport(path):
+                    calls.find(path)
+                case TryFile(entry):
+                    inputs.read_file(entry)
+                case (case, pending):
+                    answer = measure.Measurement(case, pending, watcher, connection.send).run()
+        except UsageError as error:
+            answer = Hardware(None, str(error)) if isinstance(request, FindDevice) else str(error)
+        connection.send(answer)

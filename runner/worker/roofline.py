@@ -1,0 +1,94 @@
+"""A device's ceilings, measured once for each machine and kept on disk."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from runner.config.schema import Timing
+from runner.worker.calls import Work
+from runner.worker.clock import Clock, Subject
+
+# A matrix product must last this long to show the device's rate.
+LONG_ENOUGH_S = 0.01
+LARGEST_SIDE = 8192
+_TIMING = Timing(iters=1)
+
+
+def ceilings(clock: Clock, threads: int, matrix_dtype: torch.dtype | None) -> dict[str, float]:
+    """Copy bandwidth, the time that the clock gives to next to no work, and the matrix rate if asked for."""
+    machine = (
+        platform.node(),
+        clock.hardware(),
+        threads if clock.device.type == "cpu" else 0,
+        torch.__version__,
+    )
+    found = {
+        "copy_gb_per_s": _kept(machine, "copy", lambda: _copy_rate(clock) / 1e9),
+        "floor_us": _kept(machine, "floor", lambda: _floor(clock) * 1e6),
+        "cache_bytes": clock.cache_bytes,
+    }
+    if matrix_dtype:
+        # A CPU without 16-bit arithmetic does such work fastest in float32.
+        dtypes = {matrix_dtype, torch.promote_types(matrix_dtype, torch.float32)}
+        rates = [
+            _kept(machine, str(dtype), functools.partial(_matrix_rate, clock, dtype)) for dtype in dtypes
+        ]
+        found["tflop_per_s"] = max(rates) / 1e12
+    return found
+
+
+_known: dict[str, float] = {}
+
+
+def _kept(machine: object, name: str, measure: Callable[[], float]) -> float:
+    key = hashlib.sha256(repr((machine, name)).encode()).hexdigest()[:20]
+    if key not in _known:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsweep"
+        path = Path(os.environ.get("OPSWEEP_CACHE_DIR") or default) / "ceilings" / key
+        try:
+            _known[key] = float(json.loads(path.read_text())[name])
+        except (OSError, ValueError, KeyError):
+            _known[key] = measure()
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(json.dumps({"machine": machine, name: _known[key]}))
+    return _known[key]
+
+
+def _times(clock: Clock, work: Work, count: int, cold: bool = False) -> list[float]:
+    subject = Subject(work, None)
+    clock.back_to_back(subject, 1)
+    subject.call_s = clock.back_to_back(subject, 1)
+    clock.prepare(subject, _TIMING)
+    return [clock.sample(subject, _TIMING, cold)[0] for _ in range(count)]
+
+
+def _copy_rate(clock: Clock) -> float:
+    size = min(max(4 * clock.cache_bytes, 1 << 27), 1 << 30) if clock.device.type == "cpu" else 1 << 29
+    source = torch.ones(size // 4, device=clock.device)
+    target = torch.empty_like(source)
+    return 2 * size / min(_times(clock, lambda: target.copy_(source), 4))
+
+
+def _floor(clock: Clock) -> float:
+    one = torch.zeros(1, device=clock.device)
+    return statistics.median(_times(clock, lambda: one.add_(1), 30, cold=clock.device.type != "cpu"))
+
+
+def _matrix_rate(clock: Clock, dtype: torch.dtype) -> float:
+    side, best = 128, 0.0
+    while True:
+        matrix = torch.randn(side, side, device=clock.device).to(dtype)
+        seconds = min(_times(clock, functools.partial(torch.mm, matrix, matrix), 2))
+        best = max(best, 2 * side**3 / seconds)
+        if seconds > LONG_ENOUGH_S or side == LARGEST_SIDE:
+            return best
+        side *= 2
