@@ -75,14 +75,13 @@ def _configured(argv: list[str]) -> int:
         print(USAGE, file=sys.stderr)
         return 2
 
+    from runner import listing
     from runner.config import command, source
     from runner.config.catalog import Catalog
 
     catalog = Catalog(arguments.config_dir)
     source.install(catalog)
     if words[:1] == ["list"] and not flags:
-        from runner import listing
-
         if len(words) > 2:
             raise UsageError("list takes at most one op")
         print(
@@ -92,7 +91,8 @@ def _configured(argv: list[str]) -> int:
         )
         return 0
     if "--help" in flags:
-        words = []
+        print(listing.help_text(catalog))
+        return 0
     if words and "=" not in words[0] and not words[0].startswith("~"):
         valid = [*_COMMANDS, *(f"op={op}" for op in catalog.options("op"))]
         raise UsageError(f"unknown command '{words[0]}'{suggest(words[0], valid)}")

@@ -1,11 +1,42 @@
-"""`list`: the ops and sweeps, or what one op offers."""
+"""`--help` and `list`: the keys, the ops and sweeps, or what one op offers."""
 
 from collections.abc import Iterable
 
 from runner.config import ops, plan, shapes
-from runner.config.catalog import FILE, Catalog
+from runner.config.catalog import FILE, GROUPS, Catalog
 from runner.config.command import quoted
 from runner.errors import UsageError
+
+_HELP = """\
+opsweep checks and times kernels that YAML describes.
+
+  python -m runner op=hbc dtype=half -m        commas sweep: dtype=half,float
+  python -m runner sweep=smoke                 a named sweep
+  python -m runner --config-dir DIR op=NAME    your own YAML and modules
+  python -m runner list [OP]                   the ops, or one op's variants, impls and shapes
+  python -m runner report RUN                  a stored run's table
+  python -m runner compare OLD NEW             is anything slower?
+  python -m runner resume RUN                  measure what an interrupted run lacks
+
+keys:
+  op, shape, dtype, device, timing, sweep      files of the groups below; shape=all takes every file
+  variant, impl                                the op's own names
+  shape.FIELD, timing.FIELD                    replace one field
+  threads, seed, repeats, out                  CPU threads; the inputs' seed; fresh workers; the folder
+
+{groups}
+
+--cfg job shows the composed config, and --hydra-help lists Hydra's flags."""
+
+
+def help_text(catalog: Catalog) -> str:
+    """Hydra's own listing of the groups takes a second."""
+    groups = [group for group in GROUPS if group != "shape"] + [
+        f"shape/{op}" for op in catalog.subgroups("shape")
+    ]
+    return _HELP.format(
+        groups=_block("groups", {group: ", ".join(catalog.options(group)) for group in groups})
+    )
 
 
 def everything(catalog: Catalog) -> str:

@@ -68,7 +68,7 @@ def _one_of_each_kind(cases: Sequence[CaseSpec]) -> Iterator[CaseSpec]:
 
 def _paths(cases: Sequence[CaseSpec], folders: tuple[Path, ...]) -> dict[str, str]:
     """Each dotted path that will be needed, with the file that names it."""
-    paths = {}
+    paths: dict[str, str] = {}
     for case in _one_of_each_kind(cases):
         for impl in case.impls:
             if not unmet_need(case, impl, folders):

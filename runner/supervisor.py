@@ -23,6 +23,7 @@ POLL_S = 0.1
 START_S = 300.0
 # Of what one case prints; an impl may print at each of a million calls.
 MOST_LOG_BYTES = 64 * 1024
+_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import runner.worker.main as m; m.main()"
 
 
 class WorkerLost(Exception):
@@ -38,6 +39,12 @@ class Supervisor:
         self._folders, self._log = [str(folder) for folder in import_folders], log
         self._process: subprocess.Popen[bytes] | None = None
 
+    def start(self) -> None:
+        """Has a worker on its way, without waiting for it."""
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._spawn()
+
     def ask(self, request: object) -> Any:
         self._send(request)
         return self._receive()
@@ -46,9 +53,8 @@ class Supervisor:
         """Gives an answer for every impl. After a lost worker, the impls that remain start again together."""
         failed, finished = list(skipped), Finished()
         logged = self._log.stat().st_size if self._log.exists() else 0
-        while pending := sorted(
-            {*range(len(case.impls))} - {one.index for one in (*failed, *finished.timed)}
-        ):
+        pending = sorted({*range(len(case.impls))} - {one.index for one in skipped})
+        while pending:
             try:
                 self._send((case, pending))
                 while isinstance(answer := self._receive(), Failure):
@@ -59,6 +65,8 @@ class Supervisor:
                     self.stop()
             except WorkerLost as lost:
                 failed += blame.failures(case, pending, lost.step, lost.failure)
+            answered = {one.index for one in failed} | {one.index for one in finished.timed}
+            pending = [index for index in pending if index not in answered]
         with contextlib.suppress(OSError):
             if self._log.stat().st_size > logged + MOST_LOG_BYTES:
                 os.truncate(self._log, logged + MOST_LOG_BYTES)
@@ -77,7 +85,7 @@ class Supervisor:
             process.wait()
             self._connection.close()
 
-    def _start(self) -> None:
+    def _spawn(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as shared, self._log.open("ab") as log:
             shared.truncate(Beacon.SIZE)
@@ -85,13 +93,12 @@ class Supervisor:
             descriptors = (theirs.fileno(), shared.fileno())
             # The worker finds modules where this process does, and then in the user's folders.
             search_path = [os.path.abspath(entry) for entry in sys.path] + self._folders
-            start = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import runner.worker.main as m; m.main()"
             self._process = subprocess.Popen(
                 [
                     sys.executable,
                     "-u",
                     "-c",
-                    start,
+                    _START,
                     json.dumps(search_path),
                     *map(str, (*descriptors, os.getpid())),
                 ],
@@ -105,9 +112,7 @@ class Supervisor:
         self._oom_kills = _oom_kills()
 
     def _send(self, request: object) -> None:
-        if self._process is None or self._process.poll() is not None:
-            self.stop()
-            self._start()
+        self.start()
         self._beacon.begin(Step.HARNESS, 0, START_S)
         with contextlib.suppress(OSError):  # a dead worker is found when its answer is read
             self._connection.send(request)

@@ -1,5 +1,6 @@
 """A sweep from its command to its table, and the rest of one that was interrupted."""
 
+import importlib
 import os
 import platform
 import signal
@@ -39,6 +40,8 @@ def start(command: Command, catalog: Catalog, argv: list[str]) -> int:
     session = Session(run, catalog.folders)
     try:
         run.lock()
+        session.supervisor.start()
+        importlib.import_module("runner.results.table")  # pandas loads while the worker loads torch
         _find_devices(session, planned)
         preflight.check_loading(list(session.missing(planned.cases)), catalog.folders, session.supervisor)
         run.save_record(

@@ -4,5 +4,5 @@ sample_s: 0.001
 warmup_s: 0.02
 precision: 0.02
 min_time_s: 0.1
-max_time_s: 0.4
+max_time_s: 0.25
 budget_s: 3

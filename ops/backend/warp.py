@@ -37,7 +37,8 @@ def capped_scan(_: Any, value: Any, cap: Any) -> Any:
             "@exists add.u32 sum, sum, lower; min.u32 sum, sum, $2;"
             for distance in (1, 2, 4, 8, 16)
         ]
-        code = f"{{ .reg .u32 sum, lower; .reg .pred exists; mov.u32 sum, $1; {' '.join(steps)} mov.u32 $0, sum; }}"
+        registers = ".reg .u32 sum, lower; .reg .pred exists;"
+        code = f"{{ {registers} mov.u32 sum, $1; {' '.join(steps)} mov.u32 $0, sum; }}"
         return builder.asm(ir.FunctionType(_I32, [_I32, _I32]), code, "=r,r,r", args, True)
 
     return uint32(uint32, uint32), generate

@@ -66,7 +66,7 @@ def bytes_moved(case: Case) -> int:
 
 
 def flops(case: Case) -> int:
-    """The operations of the definition, with `exp` as one: 5 for the probability, 2 for its bin, 4 to blend."""
+    """By the definition, with `exp` as one: 5 for the probability, 2 for its bin and 4 to blend."""
     return int(11 * case.shape["num_logits"])
 
 

@@ -71,7 +71,7 @@ def probability(logit: Tensor, positive_weight: float) -> Doubles:
         e = np.exp(-shifted)
         if logit.dtype != torch.float64:
             e = e.astype(np.float32).astype(np.float64)
-        return 1 / (1 + e)
+        return np.asarray(1 / (1 + e))
 
 
 def finish(

@@ -106,7 +106,7 @@ def _sweep_parts(name: str, catalog: Catalog) -> list[dict[str, str]]:
 
 
 def _flatten(overrides: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in overrides.items():
         if isinstance(value, dict):
             flat |= _flatten(value, f"{prefix}{key}.")

@@ -16,7 +16,7 @@ _MERGE, _NULL, _INT, _FLOAT = (f"tag:yaml.org,2002:{name}" for name in ("merge",
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML as Python programmers expect it: `1e6` is a number, `010` is ten, `None` is null, a date is text."""
+    """YAML as Python programmers expect it: `1e6` is a number, `010` is ten and `None` is null."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [

@@ -145,9 +145,8 @@ def _calls(level: dict[str, Any]) -> list[Call]:
     grid = {name: as_list(values) for name, values in level.get("params", {}).items()}
     if not 0 < math.prod(map(len, grid.values())) <= MOST_CASES:
         raise UsageError(f"`params` must give from 1 to {MOST_CASES:,} combinations")
-    options = (
-        {True: {}, False: None}.get(wish) if isinstance(wish := level.get("compile", False), bool) else wish
-    )
+    wish = level.get("compile", False)
+    options = wish if isinstance(wish, dict) else {} if wish else None
     path, kwargs = level.get("setup") or level["call"], level.get("kwargs", {})
     return [
         Call(path, kwargs, dict(zip(grid, values, strict=True)), "setup" in level, options)

@@ -19,7 +19,7 @@ class Timing:
     warmup_s: float = 0.02
     precision: float = 0.02
     min_time_s: float = 0.1
-    max_time_s: float = 0.4
+    max_time_s: float = 0.25
     budget_s: float = 3.0
     timeout_s: float = 60.0
     compile_s: float = 900.0

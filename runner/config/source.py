@@ -58,6 +58,7 @@ class CatalogSource(ConfigSource):
         group, name = _split(config_path)
         name, _, index = name.partition(":")
         path = self._catalog.options(group).get(name) if group else BUILT_IN / "config.yaml"
+        content: dict[str, Any]
         if path is None:
             # `all`, or the default shape of an op that has no shape files.
             files = [self._content(group, other) for other in self._catalog.options(group)]
@@ -66,7 +67,7 @@ class CatalogSource(ConfigSource):
             content = self._content(group, name) if group else read_yaml(path)
             header = _PACKAGE_HEADER.search(read_text(path))
         if index:
-            content["name"] += f":{index}"
+            content = content | {"name": f"{name}:{index}"}
         try:
             config = OmegaConf.create(content)
         except OmegaConfBaseException as error:

@@ -96,7 +96,7 @@ def compare(
 
 
 def _by_key(results: Results) -> dict[tuple[str, ...], Row]:
-    rows: list[Row] = results.rows.astype(object).where(results.rows.notna(), None).to_dict("records")  # type: ignore[assignment, call-overload]
+    rows: list[Row] = results.rows.astype(object).where(results.rows.notna(), None).to_dict("records")  # type: ignore[assignment]
     return {tuple(row[column] for column in KEY): row for row in rows}
 
 

@@ -44,7 +44,10 @@ def show(frame: pd.DataFrame, console: Console) -> None:
         table.add_column(justify="right", overflow="fold", min_width=5, max_width=IMPL_WIDTH - 1)
     for section, names in zip(sections, labels, strict=True):
         _add_section(table, section, names, columns, numbers)
-    console.print(table)
+    for segments in console.render_lines(table, pad=False):
+        rendered = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        rendered.rstrip()
+        console.print(rendered)
 
     console.print()
     for line in _legend(rows):
@@ -87,7 +90,8 @@ def _cell(row: Row | None, case: Case, numbers: dict[tuple[str, str], int]) -> T
         return Text(f"{row['status']} [{numbers[row['status'], row['reason']]}]", style)
 
     baseline = case.get(row["baseline"])
-    compared = baseline if baseline and baseline["status"] == "ok" and any(r["verdict"] for r in case.values()) else None
+    rivals = bool(row["verdict"])
+    compared = baseline if rivals and baseline and baseline["status"] == "ok" else None
 
     def line(time_us: float, speedup: float) -> str:
         return duration(time_us) + (f" {significant(speedup) + 'x':>5}" if compared else "")

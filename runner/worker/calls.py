@@ -59,7 +59,8 @@ def bind(call: Call, case: Case, args: tuple[Any, ...], backward: bool) -> Work:
             raise TypeError(f"the setup {call.path} must return a callable, not {type(function).__name__}")
         given = args if _wants_arguments(function) else ()
     if call.compile is not None:
-        function = torch.compile(function, **{"dynamic": False} | call.compile)
+        options: dict[str, Any] = {"dynamic": False} | call.compile
+        function = torch.compile(function, **options)
         torch._dynamo.config.recompile_limit = _RECOMPILES
     work = functools.partial(function, *given, **keywords)
     return _with_gradients(work, args, case) if backward else work

@@ -46,7 +46,7 @@ class Clock(abc.ABC):
 
     @abc.abstractmethod
     def checking(self) -> AbstractContextManager[None]:
-        """Surrounds a call whose result will be checked, so that memory it leaves unwritten is visibly wrong."""
+        """Surrounds a call that will be checked, so that memory it leaves unwritten is visibly wrong."""
 
     def begin_case(self) -> None:  # noqa: B027
         """Makes this the current device."""

@@ -25,7 +25,7 @@ class Tolerance:
 
 
 def default_rtol(dtype: torch.dtype, terms: float) -> float:
-    """`terms` is the number of input elements for each output element: a long sum's error grows with its root."""
+    """A long sum's error grows with the root of `terms`, the input elements for each output element."""
     accumulator = torch.float64 if dtype == torch.float64 else torch.float32
     return max(RTOL.get(dtype, torch.finfo(dtype).eps), 2 * torch.finfo(accumulator).eps * math.sqrt(terms))
 
@@ -65,9 +65,10 @@ def largest_error(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: T
     index = [int(i) for i in torch.unravel_index(torch.tensor(worst_at), got.shape)] if got.ndim else ""
     value, expected = (_show(flat[worst_at].item()) for flat in (got_flat, want_flat))
     limit = tolerance.atol + tolerance.rtol * abs(float(want_flat[worst_at]))
+    limit = limit if math.isfinite(limit) else 0
     raise Mismatch(
-        f"{name}{index} is {value}, expected {expected} with tolerance {limit if math.isfinite(limit) else 0:.3g} "
-        f"(rtol {tolerance.rtol:.3g}, atol {tolerance.atol:.3g}); {wrong:,} of {got.numel():,} elements are wrong"
+        f"{name}{index} is {value}, expected {expected} with tolerance {limit:.3g} (rtol "
+        f"{tolerance.rtol:.3g}, atol {tolerance.atol:.3g}); {wrong:,} of {got.numel():,} elements are wrong"
     )
 
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
-from torch.autograd import profiler
+from torch._C import _autograd, _profiler
 
 from runner import machine
 from runner.config.schema import Timing
@@ -54,22 +54,22 @@ class CpuClock(Clock):
         return seconds, seconds
 
     def peak_bytes(self, work: Work) -> int | None:
-        config = profiler.ProfilerConfig(
-            profiler.ProfilerState.CPU,
+        config = _profiler.ProfilerConfig(
+            _profiler.ProfilerState.CPU,
             False,
             True,
             False,
             False,
             False,
-            torch._C._profiler._ExperimentalConfig(),
+            _profiler._ExperimentalConfig(),
         )
         # The legacy profiler starts in microseconds, where Kineto takes ten milliseconds.
-        torch.autograd._enable_profiler_legacy(config)
+        _autograd._enable_profiler_legacy(config)
         try:
             work()
         finally:
-            threads = torch.autograd._disable_profiler_legacy()
-        events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+            threads = _autograd._disable_profiler_legacy()
+        events = [event for thread in threads for event in thread if str(event.kind()) == "memory_alloc"]
         return max(itertools.accumulate((event.cpu_memory_usage() for event in events), initial=0))
 
     def checking(self) -> AbstractContextManager[None]:

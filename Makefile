@@ -1,0 +1,77 @@
+# `make run` and `make test` set up .venv themselves. PYTHON=... uses that environment as it is.
+VENV ?= .venv
+BASE_PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11,\
+  $(shell $(name) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) and print(sys.executable)' 2>/dev/null)))
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo yes)
+# FBGEMM publishes wheels for Linux alone.
+PEERS := $(if $(filter Linux,$(shell uname -s)),$(if $(GPU),fbgemm-cuda,fbgemm-cpu))
+RUN_EXTRAS := $(if $(GPU),cuda)
+
+ifeq ($(origin PYTHON),undefined)
+PYTHON := $(VENV)/bin/python
+FOR_RUNNING := $(VENV)/.running
+FOR_TESTING := $(VENV)/.testing
+endif
+
+ARGS ?=
+SWEEP ?= regress
+REPEATS ?= 10
+BASELINE ?= outputs/baseline.json
+# The impls that `regress` gates. The sweep's others are controls for the machine's drift.
+IMPL ?= $(if $(filter regress,$(SWEEP)),numba)
+COMPARE_ARGS ?=
+
+.PHONY: help run test lint smoke hbc baseline regress selfcheck clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@echo 'PYTHON=... uses an existing environment. ARGS="..." adds overrides to a sweep.'
+
+run: $(FOR_RUNNING) ## Check and time the calibration kernels in half precision
+	$(PYTHON) -m runner op=hbc dtype=half -m $(ARGS)
+
+test: lint ## Lint, check types and run the tests
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+
+lint: $(FOR_TESTING) ## Run ruff and mypy
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+smoke: $(FOR_RUNNING) ## Run every op and variant at its smallest size
+	$(PYTHON) -m runner sweep=smoke $(ARGS)
+
+hbc: $(FOR_RUNNING) ## Measure the calibration figures of docs/performance.md
+	$(PYTHON) -m runner sweep=hbc $(ARGS)
+
+# Measures SWEEP into a new folder, and leaves the folder's name in $$out.
+MEASURE = mkdir -p outputs && out=$$(mktemp -d outputs/$@_$$(date +%F_%H-%M-%S)_XXX) && \
+	$(PYTHON) -m runner $(if $(SWEEP),sweep=$(SWEEP)) repeats=$(REPEATS) $(ARGS) out=$$out
+
+baseline: $(FOR_RUNNING) ## Measure SWEEP in REPEATS fresh workers, and keep the result as BASELINE
+	$(MEASURE) && mkdir -p "$(dir $(BASELINE))" && cp $$out/summary.json "$(BASELINE)"
+
+regress: $(FOR_RUNNING) ## Measure SWEEP again, and fail if it is worse than BASELINE
+	@test -e "$(BASELINE)" || { echo 'There is no $(BASELINE): run `make baseline` first.' >&2; exit 2; }
+	$(MEASURE); test $$? -le 1 && \
+	$(PYTHON) -m runner compare "$(BASELINE)" $$out $(if $(IMPL),--impl $(IMPL)) $(COMPARE_ARGS)
+
+selfcheck: $(FOR_RUNNING) ## Test the measurements themselves; takes most of an hour on a quiet machine
+	$(PYTHON) -m selfcheck $(ARGS)
+
+clean: ## Remove the environment and the tools' caches; runs are kept
+	rm -rf $(VENV) build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check -c constraints.txt -e
+
+$(VENV)/.running: pyproject.toml constraints.txt
+	@test -x $(PYTHON) || test -n "$(BASE_PYTHON)" || { echo 'opsweep needs Python 3.11 to 3.13.' >&2; exit 2; }
+	test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
+	$(INSTALL) '.$(if $(RUN_EXTRAS),[$(RUN_EXTRAS)])'
+	$(if $(PEERS),$(INSTALL) '.[$(PEERS)]' || echo 'FBGEMM could not be installed: its rows will be skipped.')
+	touch $@
+
+# The tests compile every CUDA kernel, with or without a GPU.
+$(VENV)/.testing: $(VENV)/.running
+	$(INSTALL) '.[cuda,dev]'
+	touch $@
