@@ -12,7 +12,7 @@ USAGE = """\
 usage: python -m runner op=NAME [KEY=VALUE,...] [--config-dir DIR]
        python -m runner sweep=NAME | list [OP] | report RUN | compare OLD NEW | resume RUN
 
-Try `python -m runner op=hbc dtype=half -m`. `list` names the ops, and `--help` the keys."""
+`list` names the ops, and `--help` the keys."""
 _COMMANDS = ("list", "report", "compare", "resume")
 # Flags with which Hydra prints something and runs no job.
 _HYDRA_SWITCHES = (

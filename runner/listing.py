@@ -10,7 +10,7 @@ from runner.errors import UsageError
 _HELP = """\
 opsweep checks and times kernels that YAML describes.
 
-  python -m runner op=hbc dtype=half -m        commas sweep: dtype=half,float
+  python -m runner op=NAME dtype=half -m       commas sweep: dtype=half,float
   python -m runner sweep=smoke                 a named sweep
   python -m runner --config-dir DIR op=NAME    your own YAML and modules
   python -m runner list [OP]                   the ops, or one op's variants, impls and shapes

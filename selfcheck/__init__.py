@@ -1,0 +1,1 @@
+"""Benchmarks of the measurements themselves, through the real command."""

@@ -158,7 +158,7 @@ def _from_float16(bits: int) -> Any:
     else:
         exponent_gap = 255 - 31 if size >= 0x7C00 else 127 - 15
         value = float32_from((size << 13) + (exponent_gap << 23))
-    return -value if bits & 0x8000 else value
+    return -value if int32(bits) & 0x8000 else value
 
 
 def _to_float16(value: float) -> Any:

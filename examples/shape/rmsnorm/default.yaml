@@ -1,0 +1,2 @@
+tokens: 512
+hidden: 2048

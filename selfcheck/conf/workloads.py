@@ -1,0 +1,103 @@
+"""The work that the ops of this folder time."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ops.calibration import histogram_binning_calibration
+
+Work = Callable[[], torch.Tensor]
+SLOWDOWN = 0.25
+# The GPU's spin is in cycles. Its true length comes from the profiler.
+CYCLES_PER_US = 2000
+
+
+def with_spare(case: Any) -> tuple[torch.Tensor]:
+    return (torch.randn(2 * case.shape.n, dtype=case.dtype, device=case.device),)
+
+
+def sine(case: Any, x: torch.Tensor, extra: float = 0.0) -> Work:
+    """Both impls write to one buffer, so that they differ in nothing but the amount of work."""
+    count = round(case.shape.n * (1 + extra)) // 64 * 64 + 64
+    out = _buffer(len(x), x.dtype, x.device)
+    source, target, result = x[:count], out[:count], out[: case.shape.n]
+
+    def work() -> torch.Tensor:
+        torch.sin(source, out=target)
+        return result
+
+    return work
+
+
+@functools.lru_cache(maxsize=2)
+def _buffer(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(size, dtype=dtype, device=device)
+
+
+def spin(case: Any, x: torch.Tensor) -> Work:
+    seconds, cycles = case.shape.us / 1e6, case.shape.us * CYCLES_PER_US
+
+    def on_cpu() -> torch.Tensor:
+        _spin_until(time.perf_counter() + seconds)
+        return x
+
+    def on_gpu() -> torch.Tensor:
+        torch.cuda._sleep(cycles)
+        return x
+
+    return on_gpu if x.is_cuda else on_cpu
+
+
+def spin_truth(case: Any) -> dict[str, float]:
+    if case.device.type == "cpu":
+        return {"true_us": case.shape.us}
+    return {"true_us": _profiled_us(spin(case, torch.zeros(1, device=case.device)))}
+
+
+def kernel(case: Any, x: torch.Tensor) -> Work:
+    kinds = {"add": lambda: x + x, "softmax": lambda: x.softmax(1), "matmul": lambda: x @ x}
+    return kinds[case.shape.kind]
+
+
+def profiled_truth(case: Any) -> dict[str, float]:
+    x = torch.randn(case.shape.n, case.shape.n, dtype=case.dtype, device=case.device)
+    return {"true_us": _profiled_us(kernel(case, x))}
+
+
+def slower_calibration(logit: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Takes a quarter longer than the real one."""
+    start = time.perf_counter()
+    result = histogram_binning_calibration(logit, *rest)
+    if logit.is_cuda:
+        # A second launch has fixed costs, so a sixth of the logits take about a quarter of the time.
+        histogram_binning_calibration(logit[: len(logit) // 6], *rest)
+    else:
+        _spin_until(start + (time.perf_counter() - start) * (1 + SLOWDOWN))
+    return result
+
+
+def _spin_until(end: float) -> None:
+    while time.perf_counter() < end:
+        pass
+
+
+def _profiled_us(work: Work, calls: int = 15) -> float:
+    """The median time of the work's kernels, each call with a cold L2 like the runner's."""
+    flush = torch.empty(2 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.int8, device="cuda")
+    work()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            flush.fill_(1)
+            work()
+            torch.cuda.synchronize()
+    totals: list[float] = []
+    for event in sorted(profile.events() or [], key=lambda event: event.time_range.start):
+        if "FillFunctor" in event.name:
+            totals.append(0.0)
+        elif totals and event.device_type == torch.autograd.DeviceType.CUDA:
+            totals[-1] += event.device_time
+    return statistics.median(totals)

@@ -1,0 +1,4 @@
+inputs: [{size: [4]}]
+reference: torch.neg
+impls:
+  mine: faults.dawdles
