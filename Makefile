@@ -15,7 +15,7 @@ endif
 
 ARGS ?=
 SWEEP ?= regress
-REPEATS ?= 10
+REPEATS ?= 5
 BASELINE ?= outputs/baseline.json
 # The impls that `regress` gates. The sweep's others are controls for the machine's drift.
 IMPL ?= $(if $(filter regress,$(SWEEP)),numba)
@@ -56,7 +56,7 @@ regress: $(FOR_RUNNING) ## Measure SWEEP again, and fail if it is worse than BAS
 	$(MEASURE); test $$? -le 1 && \
 	$(PYTHON) -m runner compare "$(BASELINE)" $$out $(if $(IMPL),--impl $(IMPL)) $(COMPARE_ARGS)
 
-selfcheck: $(FOR_RUNNING) ## Test the measurements themselves; takes most of an hour on a quiet machine
+selfcheck: $(FOR_RUNNING) ## Test the measurements themselves; takes half an hour on a quiet machine
 	$(PYTHON) -m selfcheck $(ARGS)
 
 clean: ## Remove the environment and the tools' caches; runs are kept

@@ -19,7 +19,10 @@ import runner
 
 CONF = Path(__file__).with_name("conf")
 ROOT = CONF.parents[1]
-SLOWED = "op.variants.plain.impls.numba.call=workloads.slower_calibration"
+SLOWED = " ".join(
+    f"op.variants.{variant}.impls.numba.call=null +op.variants.{variant}.impls.numba.setup=workloads.slower"
+    for variant in ("plain", "by_feature", "generic")
+)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ PREFETCH = 1
 # Loads that a thread has in flight while it adds up lengths.
 SUM_UNROLL = 8
 
-STREAM_THREADS = 512
+STREAM_THREADS = 384
 STREAM_BLOCKS_PER_SM = 2
 WAVES = 1
 AHEAD = 1
@@ -76,7 +76,7 @@ def calibrate(form: Form, problem: tuple[Any, ...], count: int, device: torch.de
     entries = (task.num_segments + 1) * task.num_bins
     staged = bool(not segmented and entries <= SHARED_RATES and USE_SHARED)
     num_rates = entries if entries <= count and not staged else 0
-    cells = CELLS * task.num_bins if variant == "generic" else 0
+    cells = min(CELLS * task.num_bins, count, 1 << 24) if variant == "generic" else 0
 
     scratch = Scratch(0, 0, 0, 0, 0, 0, span)
     if segmented or num_rates:
@@ -164,7 +164,7 @@ def _prepare(segmented: bool, lengths: torch.dtype) -> Definition:
         for entry in range(thread, scratch.num_rates, threads):
             scratch.rates[entry] = weighted_rate(task, task.examples[entry], task.positives[entry])
         if scratch.cells:
-            # Each boundary starts the cells after that of the boundary before it, up to its own.
+            # From the far end of the grid, whose threads have had the fewest rates to do.
             for cell in range(threads - 1 - thread, scratch.cells + 1, threads):
                 low, high = 0, task.num_bins - 1
                 while low < high:

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import inputs, ops, shapes
-from runner.config.catalog import Catalog
+from runner.config.catalog import FILE, Catalog
 from runner.config.command import Command
 from runner.config.schema import Device, Dtype, Timing, count
 from runner.errors import UsageError, unknown
@@ -41,7 +41,13 @@ def plan_command(command: Command, catalog: Catalog) -> Plan:
 
 
 def resolved(config: DictConfig) -> Config:
-    job: Config = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
+    try:
+        job: Config = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
+    except OmegaConfBaseException as error:
+        file = OmegaConf.select(config, f"{str(error.full_key).partition('.')[0]}.{FILE}", default=None)
+        raise UsageError(
+            f"{f'{file}: ' if file else ''}{error.full_key}: {str(error).splitlines()[0]}"
+        ) from None
     job["threads"] = job["threads"] or available_cores()
     return job
 

@@ -18,16 +18,13 @@ from runner.results.rows import CASE, KEY, NOT_FAILED, Row
 GROSS = 1.5
 # The chance that noise alone makes any row slower, and the most that any one row may have of it.
 FALSE_ALARMS, FALSE_ALARMS_EACH = 0.025, 0.01
-# The share of the repeats at each end whose own values are ignored, since one worker may be far off.
-TRIM = 0.2
-MATCHED = ("faster", "slower", "same", "unsure")
 
 
 @dataclass(frozen=True)
 class Change:
     old: Row | None
     new: Row | None
-    verdict: str  # one of MATCHED, or: appeared, vanished, lost, failing, still failing, fixed, skipped
+    verdict: str  # docs/results.md lists them
     gated: bool
     ratio: float | None = None  # the cost now over the cost before, less the drift
     low: float | None = None
@@ -167,22 +164,14 @@ def _judge(
 
 
 def _difference(before: list[float], after: list[float], alpha: float) -> tuple[float, float | None]:
-    """Yuen's test: the difference of trimmed means, and the margin that noise exceeds with chance `alpha`."""
-    means, variances, kept = [], [], []
-    for values in map(sorted, (before, after)):
-        cut = int(TRIM * len(values))
-        middle = values[cut : len(values) - cut]
-        means.append(statistics.fmean(middle))
-        kept.append(len(middle))
-        if len(middle) > 1:
-            winsorised = [middle[0]] * cut + middle + [middle[-1]] * cut
-            variances.append(
-                statistics.variance(winsorised) * (len(values) - 1) / (len(middle) * (len(middle) - 1))
-            )
-    if len(variances) < 2:
-        return means[1] - means[0], None
-    freedom = sum(variances) ** 2 / (sum(v**2 / (n - 1) for v, n in zip(variances, kept, strict=True)) or 1)
-    return means[1] - means[0], _t_quantile(max(1.0, round(freedom, 1)), alpha) * math.sqrt(sum(variances))
+    """Welch's test: the difference of the means, and the margin that noise exceeds with chance `alpha`."""
+    change = statistics.fmean(after) - statistics.fmean(before)
+    if min(len(before), len(after)) < 2:
+        return change, None
+    sides = [(statistics.variance(values) / len(values), len(values) - 1) for values in (before, after)]
+    variance = sum(share for share, _ in sides)
+    freedom = variance**2 / (sum(share**2 / count for share, count in sides) or 1)
+    return change, _t_quantile(max(1.0, round(freedom, 1)), alpha) * math.sqrt(variance)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Makes a case's arguments from the op's `inputs`."""
 
+import pickle
 import random
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ def read_file(entry: dict[str, Any]) -> torch.Tensor:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         told = describe(error)
-        if "pickle" in told.lower():
+        if isinstance(error, pickle.UnpicklingError) or "pickle" in told:
             told = "it holds pickled objects or is damaged, and only plain tensors are loaded"
         raise UsageError(f"cannot load {path}: {told}") from None
 

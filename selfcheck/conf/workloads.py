@@ -8,12 +8,17 @@ from typing import Any
 
 import torch
 
-from ops.calibration import histogram_binning_calibration
+from ops import calibration
 
 Work = Callable[[], torch.Tensor]
 SLOWDOWN = 0.25
 # The GPU's spin is in cycles. Its true length comes from the profiler.
 CYCLES_PER_US = 2000
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "plain": calibration.histogram_binning_calibration,
+    "by_feature": calibration.histogram_binning_calibration_by_feature,
+    "generic": calibration.generic_histogram_binning_calibration_by_feature,
+}
 
 
 def with_spare(case: Any) -> tuple[torch.Tensor]:
@@ -68,16 +73,41 @@ def profiled_truth(case: Any) -> dict[str, float]:
     return {"true_us": _profiled_us(kernel(case, x))}
 
 
-def slower_calibration(logit: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Takes a quarter longer than the real one."""
-    start = time.perf_counter()
-    result = histogram_binning_calibration(logit, *rest)
-    if logit.is_cuda:
-        # A second launch has fixed costs, so a sixth of the logits take about a quarter of the time.
-        histogram_binning_calibration(logit[: len(logit) // 6], *rest)
-    else:
+def slower(case: Any, logit: torch.Tensor, *rest: Any) -> Callable[[], Any]:
+    """The calibration kernel of the case's variant, made to take a quarter longer."""
+    work = functools.partial(_KERNELS[case.variant], logit, *rest)
+
+    def on_cpu() -> Any:
+        start = time.perf_counter()
+        result = work()
         _spin_until(start + (time.perf_counter() - start) * (1 + SLOWDOWN))
-    return result
+        return result
+
+    if not logit.is_cuda:
+        return on_cpu
+    cycles = int(SLOWDOWN * _event_us(work) * _cycles_per_us())
+
+    def on_gpu() -> Any:
+        result = work()
+        torch.cuda._sleep(cycles)
+        return result
+
+    return on_gpu
+
+
+def _event_us(work: Callable[[], Any], calls: int = 20) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    work()
+    start.record()
+    for _ in range(calls):
+        work()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3 / calls
+
+
+def _cycles_per_us() -> float:
+    return 1e6 / _event_us(lambda: torch.cuda._sleep(1_000_000), calls=3)
 
 
 def _spin_until(end: float) -> None:
