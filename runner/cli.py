@@ -162,4 +162,8 @@ def _threshold(typed: str) -> float:
         number = -1.0
     if not 0 <= number < 1e6:
         raise argparse.ArgumentTypeError(f"expected a percentage such as 5%, not '{typed}'")
+    if 0.2 <= number < 1 and not typed.endswith("%"):
+        print(
+            f"warning: --threshold {typed} is {number:.0%}; write {typed}% if you mean that", file=sys.stderr
+        )
     return number / 100 if typed.endswith("%") or number >= 1 else number

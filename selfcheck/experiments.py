@@ -140,9 +140,12 @@ def regress(bench: Bench) -> Iterator[Finding]:
         re.search(r"FAILED.* slower", done.stdout) for done, slow in zip(trials, slowed, strict=True) if slow
     ]
     yield Finding("unchanged code passes 19 times in 20", f"{passed} of 20", passed >= 19)
-    yield Finding(
-        "25% slower fails 9 times in 10", f"{sum(map(bool, caught))} of 10", sum(map(bool, caught)) >= 9
-    )
+    reports = "".join(done.stdout for done, slow in zip(trials, slowed, strict=True) if slow)
+    rows = re.findall(r"numba .*? ([-+][\d.]+)% .* (\w+) *$", reports, re.MULTILINE)
+    detail = f"{sum(verdict == 'slower' for _, verdict in rows)} of {len(rows)} rows"
+    detail += f", which read {statistics.median([float(cost) for cost, _ in rows] or [0]):+.0f}%"
+    failed = sum(map(bool, caught))
+    yield Finding("25% slower fails 9 times in 10", f"{failed} of 10 ({detail})", failed >= 9)
 
 
 EXPERIMENTS = {one.__name__: one for one in (twins, more_work, spin, profiler, throughput, regress)}

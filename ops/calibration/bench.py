@@ -70,7 +70,7 @@ def flops(case: Case) -> int:
     return int(11 * case.shape["num_logits"])
 
 
-def check(got: Any, want: tuple[Tensor, Tensor], args: tuple[Any, ...]) -> str | float:
+def check(got: Any, want: tuple[Tensor, Tensor], args: tuple[Any, ...]) -> str | dict[str, float]:
     """Returns what is wrong, or the largest error of a prediction.
 
     Bin ids must be the reference's, or a neighbour where the probability lies on the edge between the two.
@@ -100,7 +100,7 @@ def check(got: Any, want: tuple[Tensor, Tensor], args: tuple[Any, ...]) -> str |
             f"prediction {at} is {float(prediction[at]):.17g}, expected {float(expected[at]):.17g} "
             f"within {ulps} units in the last place"
         )
-    return float(error.max()) if error.numel() else 0.0
+    return {"max_error": float(error.max()) if error.numel() else 0.0}
 
 
 def _across_an_edge(

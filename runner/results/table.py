@@ -29,11 +29,7 @@ def show(frame: pd.DataFrame, console: Console) -> None:
     reasons = list(dict.fromkeys((row["status"], row["reason"]) for row in rows if row["status"] != "ok"))
     numbers = {reason: number for number, reason in enumerate(reasons, 1)}
 
-    # Each op on each device has a section of its own, headed by what its cases have in common.
-    sections = [
-        [rows[i] for i in group.index]
-        for _, group in frame.reset_index(drop=True).groupby(["op", "device"], sort=False)
-    ]
+    sections = _sections(rows)
     labels = [list(dict.fromkeys(row["label"] for row in section)) for section in sections]
     columns = min(max(map(len, labels)), max(1, (console.width - OTHER_WIDTH) // IMPL_WIDTH))
     table = Table(
@@ -63,6 +59,19 @@ def show(frame: pd.DataFrame, console: Console) -> None:
         )
 
 
+def _sections(rows: list[Row]) -> list[list[Row]]:
+    """An op's variants share a section where they have the same impls, on one device."""
+    by_variant: dict[tuple[str, str, str], list[Row]] = {}
+    for row in rows:
+        by_variant.setdefault((row["op"], row["device"], row["variant"]), []).append(row)
+    labels = {key: frozenset(row["label"] for row in its) for key, its in by_variant.items()}
+    sections: dict[object, list[Row]] = {}
+    for row in rows:
+        key = row["op"], row["device"], row["variant"]
+        sections.setdefault((key[:2], labels[key]), []).append(row)
+    return list(sections.values())
+
+
 def _add_section(
     table: Table, rows: list[Row], labels: list[str], columns: int, numbers: dict[tuple[str, str], int]
 ) -> None:
@@ -75,10 +84,10 @@ def _add_section(
         shown = labels[start : start + columns]
         gap = [""] * (columns - len(shown))
         heads = [Text(printable(label)) for label in shown]
-        table.add_row(Text(title), *heads, *gap, "roof", style="bold", end_section=True)
+        table.add_row(Text(title), *heads, *gap, "" if start else "roof", style="bold", end_section=True)
         for name, case in cases.values():
             cells = [_cell(case.get(label), case, numbers) for label in shown]
-            table.add_row(Text(name), *cells, *gap, _roof([case[label] for label in shown if label in case]))
+            table.add_row(Text(name), *cells, *gap, "" if start else _roof(list(case.values())))
         table.add_section()
 
 

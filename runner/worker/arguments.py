@@ -1,5 +1,6 @@
 """A case's arguments, with a saved copy by which changes to them are found and undone."""
 
+import copy
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -13,9 +14,7 @@ class Arguments:
 
     def __init__(self, values: tuple[Any, ...]) -> None:
         self.values = values
-        self._held = [
-            [_Held(leaf) for leaf in pytree.tree_leaves(value) if _is_dense(leaf)] for value in values
-        ]
+        self._held = [[_Held(leaf) for leaf in leaves(value) if _is_dense(leaf)] for value in values]
 
     def copy(self, widen: bool = False) -> tuple[Any, ...]:
         """Independent arguments with the same values and strides, or with floats as float64 if `widen`."""
@@ -26,8 +25,8 @@ class Arguments:
         """A copy of the arguments as they were before anything changed them."""
         copied = Arguments(self.copy())
         for ours, theirs in zip(self._held, copied._held, strict=True):
-            for held, copy in zip(ours, theirs, strict=True):
-                copy.bytes.copy_(held.saved)
+            for held, twin in zip(ours, theirs, strict=True):
+                twin.bytes.copy_(held.saved)
         return copied.values
 
     def changed(self) -> list[int]:
@@ -49,11 +48,22 @@ class Arguments:
                 new[index] = kept
         return Arguments(pytree.tree_unflatten(new, layout))
 
+    def same_as(self, other: "Arguments") -> bool:
+        """Whether the two began with the same bytes in all their tensors."""
+        ours, theirs = ([held.saved for argument in one._held for held in argument] for one in (self, other))
+        return 0 < len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+
     def tensors(self) -> Iterator[torch.Tensor]:
         return (held.view for argument in self._held for held in argument)
 
     def float_dtypes(self) -> set[torch.dtype]:
         return {tensor.dtype for tensor in self.tensors() if tensor.is_floating_point()}
+
+
+def leaves(values: Any) -> Iterator[Any]:
+    """What is nested in `values`, with a module's parameters and buffers in its place."""
+    for leaf in pytree.tree_leaves(values):
+        yield from (*leaf.parameters(), *leaf.buffers()) if isinstance(leaf, torch.nn.Module) else [leaf]
 
 
 def extent(size: Sequence[int], strides: Sequence[int]) -> int:
@@ -63,7 +73,7 @@ def extent(size: Sequence[int], strides: Sequence[int]) -> int:
 
 def tensor_bytes(values: Any) -> int:
     """The bytes of the tensors within `values`, with a broadcast element counted once."""
-    tensors = (torch.as_tensor(leaf) for leaf in pytree.tree_leaves(values) if _is_dense(leaf))
+    tensors = (torch.as_tensor(leaf) for leaf in leaves(values) if _is_dense(leaf))
     return sum(min(t.numel(), extent(t.shape, t.stride())) * t.element_size() for t in tensors)
 
 
@@ -104,6 +114,8 @@ def _memory(leaf: Any) -> torch.Tensor:
 
 
 def _copy(leaf: Any, widen: bool) -> Any:
+    if isinstance(leaf, torch.nn.Module):
+        return copy.deepcopy(leaf).double() if widen else copy.deepcopy(leaf)
     if not _is_dense(leaf):
         return leaf
     tensor = torch.as_tensor(leaf)

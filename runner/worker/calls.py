@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from runner.errors import UsageError, describe, suggest
 from runner.spec import Call
+from runner.worker import arguments
 from runner.worker.case import Case
 
 Work = Callable[[], Any]
@@ -97,9 +97,7 @@ def _wants_arguments(function: Callable[..., Any]) -> bool:
 def _with_gradients(work: Work, args: tuple[Any, ...], case: Case) -> Work:
     def differentiable(values: Any) -> list[torch.Tensor]:
         return [
-            leaf
-            for leaf in pytree.tree_leaves(values)
-            if isinstance(leaf, torch.Tensor) and leaf.requires_grad
+            leaf for leaf in arguments.leaves(values) if isinstance(leaf, torch.Tensor) and leaf.requires_grad
         ]
 
     leaves, upstream = differentiable(args), list[torch.Tensor]()

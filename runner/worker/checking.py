@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from runner.spec import Call, Impl
 from runner.worker import closeness
@@ -18,6 +19,8 @@ from runner.worker.closeness import Mismatch, Tolerance
 # An output with no more elements than this says too little about its own scale: a sum may be near zero.
 FEW_ELEMENTS = 64
 TF32_RTOL = 4e-3
+# An impl may be this many times as far off as the baseline is from itself in float64.
+OWN_ERRORS = 3
 
 
 class Expectation:
@@ -30,11 +33,15 @@ class Expectation:
         self._written, self._after = after.changed(), after.values
         self._outputs = _outputs(self._result, backward)
 
-        # The baseline shows, in the case's own dtype, which dtypes are wanted.
+        if backward and all(gradient is None for gradient in self._result["gradients"]):
+            raise ValueError("it gives no gradient, and this variant has `backward: true`")
+
+        # In the case's own dtype, the baseline shows which dtypes are wanted and how much error is natural.
         self._dtypes: dict[str, torch.dtype] = {}
+        self._own_errors: dict[str, float] = {}
         if reference.in_float64:
             with contextlib.suppress(Exception):
-                self._dtypes = _dtypes_of(_outputs(self._run(arguments.copy(), False), backward))
+                self._study(_outputs(self._run(arguments.copy(), False), backward))
         self._wobble = self._measure_wobble()
 
     def verify(self, impl: Impl, result: Any) -> float | None:
@@ -64,16 +71,29 @@ class Expectation:
             want |= _named(self._after[position], f"argument {position}")
         if got.keys() != want.keys():
             raise Mismatch(f"it gave {', '.join(got) or 'nothing'}, expected {', '.join(want)}")
+        if all(map(_has_nothing_finite, want.values())):
+            raise ValueError(
+                "the reference gives only NaN or infinities for these inputs, so nothing can be checked"
+            )
         return max((self._compare(impl, name, got[name], want[name]) for name in want), default=0.0)
 
     def _run(self, args: tuple[Any, ...], widened: bool) -> Any:
         case = dataclasses.replace(self._case, dtype=torch.float64) if widened else self._case
-        return bind(self._reference, case, args, self._backward)()
+        result = bind(self._reference, case, args, self._backward)()
+        # It may be in a buffer that the impls write too.
+        return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), result)
+
+    def _study(self, native: dict[str, Any]) -> None:
+        self._dtypes = {name: got.dtype for name, got in native.items() if isinstance(got, torch.Tensor)}
+        for name, dtype in self._dtypes.items():
+            if dtype.is_floating_point:
+                rtol = closeness.default_rtol(dtype, 1)
+                self._own_errors[name] = closeness.excess(native[name], self._outputs[name], rtol)
 
     def _measure_wobble(self) -> dict[str, float]:
         """How far each small output moves when the inputs move by their tolerance."""
         small = {
-            name: want.clone()
+            name: want
             for name, want in self._outputs.items()
             if isinstance(want, torch.Tensor)
             and want.is_floating_point()
@@ -104,7 +124,9 @@ class Expectation:
         if got.shape != want.shape:
             raise Mismatch(f"{name} has shape {list(got.shape)}, expected {list(want.shape)}")
         if got.dtype not in (dtypes := self._right_dtypes(name, want)):
-            raise Mismatch(f"{name} has dtype {got.dtype}, expected {' or '.join(sorted(map(str, dtypes)))}")
+            cure = "" if self._reference.in_float64 else "; if that is meant, have the reference return it"
+            expected = " or ".join(sorted(map(str, dtypes)))
+            raise Mismatch(f"{name} has dtype {got.dtype}, expected {expected}{cure}")
         if self._reference.in_float64 and got.device != want.device:
             raise Mismatch(f"{name} is on {got.device}, expected {want.device}")
         want = want.to(got.device)
@@ -114,15 +136,19 @@ class Expectation:
         try:
             return closeness.largest_error(name, got, want, tolerance)
         except Mismatch as mismatch:
-            if got.dtype == torch.float32 and got.is_cuda and tolerance.rtol < TF32_RTOL:
-                with contextlib.suppress(Mismatch):
-                    closeness.largest_error(
-                        name, got, want, Tolerance(TF32_RTOL, TF32_RTOL * closeness.scale_of(want))
-                    )
-                    mismatch = Mismatch(
-                        f"{mismatch}; if it is meant to use TF32, give it `rtol: {TF32_RTOL}`"
-                    )
-            raise mismatch from None
+            raise Mismatch(f"{mismatch}{self._advice(impl, got, want, tolerance)}") from None
+
+    def _advice(self, impl: Impl, got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance) -> str:
+        if got.dtype == torch.float32 and got.is_cuda and tolerance.rtol < TF32_RTOL:
+            with contextlib.suppress(Mismatch):
+                closeness.largest_error("", got, want, dataclasses.replace(tolerance, rtol=TF32_RTOL))
+                return f"; if it is meant to use TF32, give it `rtol: {TF32_RTOL}`"
+        if self._reference.in_float64 and (impl.call.path, impl.call.kwargs) == (
+            self._reference.path,
+            self._reference.kwargs,
+        ):
+            return "; the baseline differs from itself in float64, so give the op a tolerance or a `check`"
+        return ""
 
     def _right_dtypes(self, name: str, want: torch.Tensor) -> set[torch.dtype]:
         if name in self._dtypes:
@@ -144,10 +170,24 @@ class Expectation:
         rtol = usual if impl.rtol is None else impl.rtol
         if impl.atol is not None:
             return Tolerance(rtol, impl.atol)
-        scale, limits = closeness.scale_of(want), torch.finfo(dtype)
+        (scale, mean), limits = closeness.scales_of(want), torch.finfo(dtype)
+        natural = (
+            max(self._wobble.get(name, 0.0), OWN_ERRORS * self._own_errors.get(name, 0.0)) * rtol / usual
+        )
         # An answer of zero must stay wrong, however ill-conditioned the problem or tiny its values.
-        slack = min(self._wobble.get(name, 0.0) * rtol / usual + limits.tiny * limits.eps, scale / 2)
-        return Tolerance(rtol, rtol * scale + slack)
+        return Tolerance(rtol, rtol * scale + min(natural + limits.tiny * limits.eps, mean / 2), scale)
+
+
+def spoil(result: Any) -> None:
+    """Overwrites a checked result, so that whoever returns this memory next must really write it.
+
+    Zeros stay: a buffer may have been given them once and for all.
+    """
+    for leaf in pytree.tree_leaves(result):
+        if isinstance(leaf, torch.Tensor | np.ndarray):
+            with contextlib.suppress(RuntimeError, TypeError, ValueError), torch.inference_mode():
+                tensor = torch.as_tensor(leaf).detach()
+                tensor.masked_fill_(tensor != 0, torch.nan if tensor.is_floating_point() else 0)
 
 
 def _custom(path: str, got: Any, want: Any, args: tuple[Any, ...]) -> float | None:
@@ -155,11 +195,15 @@ def _custom(path: str, got: Any, want: Any, args: tuple[Any, ...]) -> float | No
         answer = find(path)(got, want, args)
     except AssertionError as error:
         answer = " ".join(str(error).split()) or False
-    if isinstance(answer, torch.Tensor | np.ndarray | np.generic):
-        answer = answer.item() if answer.ndim == 0 else bool(answer.all())
-    if answer is False or (isinstance(answer, str) and answer) or answer != answer:
-        raise Mismatch(answer if isinstance(answer, str) else f"{path} refused the result")
-    return float(answer) if type(answer) in (int, float) else None
+    if isinstance(answer, torch.Tensor | np.ndarray | np.generic) and str(answer.dtype).endswith("bool"):
+        answer = bool(answer.all())
+    if answer is False or (isinstance(answer, str) and answer):
+        raise Mismatch(answer or f"{path} refused the result")
+    if isinstance(answer, dict) and answer.keys() == {"max_error"}:
+        return float(answer["max_error"])
+    if answer is not None and not isinstance(answer, bool | str):
+        raise TypeError(f"the check {path} must return True, False or what is wrong, not {_kind(answer)}")
+    return None
 
 
 def _pick(values: tuple[Any, ...], positions: tuple[int, ...]) -> Any:
@@ -194,8 +238,9 @@ def _plain(leaf: Any) -> Any:
     return leaf
 
 
-def _dtypes_of(outputs: dict[str, Any]) -> dict[str, torch.dtype]:
-    return {name: value.dtype for name, value in outputs.items() if isinstance(value, torch.Tensor)}
+def _has_nothing_finite(want: Any) -> bool:
+    wide = isinstance(want, torch.Tensor) and want.dtype in closeness.RTOL
+    return bool(wide and want.numel() and not want.isfinite().any())
 
 
 def _kind(value: Any) -> str:

@@ -40,11 +40,14 @@ class CudaClock(Clock):
         self.cache_bytes = self._properties.L2_cache_size
         self._nvml = _nvml_handle(self._properties)
         self._flush: torch.Tensor | None = None
+        self._capture_failed = False
 
     def hardware(self) -> str:
         return str(self._properties.name)
 
     def synchronize(self) -> None:
+        if self._capture_failed:
+            raise RuntimeError("a failed capture has left torch's stream and generator in its state")
         torch.cuda.synchronize(self.device)
 
     def begin_case(self) -> None:
@@ -67,10 +70,8 @@ class CudaClock(Clock):
         else:
             subject.hold_s = 0.0
             subject.notes.append("it waits for the device, so time_us includes host time")
-        if self._leaves_work_behind(subject):
-            subject.notes.append(
-                "it leaves work on another stream, which call_us counts and time_us does not"
-            )
+        if self._leaves_work_behind(subject) or self._works_during_the_hold(subject, probes):
+            subject.notes.append("it works on another stream, which call_us counts and time_us does not")
 
     def sample(self, subject: Subject, timing: Timing, cold: bool) -> tuple[float, float]:
         samples = max(FEWEST_SAMPLES, calls_in(timing.sample_s, subject.call_s + subject.hold_s + 100e-6))
@@ -111,8 +112,10 @@ class CudaClock(Clock):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             work()  # libraries set up their workspaces at the first call on a stream
+        self._capture_failed = True
         with torch.cuda.graph(graph, stream=stream):
             result = work()
+        self._capture_failed = False
 
         def replay() -> Any:
             graph.replay()
@@ -156,6 +159,14 @@ class CudaClock(Clock):
         hidden, host_s = not self._start.query(), time.perf_counter() - begun
         self.synchronize()
         return self._start.elapsed_time(self._end) / 1e3, host_s, hidden
+
+    def _works_during_the_hold(self, subject: Subject, probes: list[tuple[float, float, bool]]) -> bool:
+        """Whether calls in a row take far longer than the host's and the caller's stream's work explains."""
+        explained_s = min(device_s + host_s for device_s, host_s, _ in probes)
+        calls = max(FEWEST_CALLS, min(STRAY_WORK_CALLS, calls_in(PROBE_HOLD_S, subject.call_s)))
+        return bool(subject.hold_s) and all(
+            self.back_to_back(subject, calls) > 1.5 * explained_s for _ in range(3)
+        )
 
     def _leaves_work_behind(self, subject: Subject) -> bool:
         """Whether the device is still busy when the caller's stream has drained, three times out of three."""

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import gc
 import json
-import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -20,10 +20,11 @@ from runner.spec import CaseSpec, Impl
 from runner.worker import allocator, calls, inputs, roofline, rounds
 from runner.worker.arguments import Arguments, tensor_bytes
 from runner.worker.case import case_of
-from runner.worker.checking import Expectation
+from runner.worker.checking import Expectation, spoil
 from runner.worker.clock import Subject, clock_for
 from runner.worker.closeness import Mismatch
 from runner.worker.load import LoadMeter
+from runner.worker.settings import Settings
 from runner.worker.watch import Watcher
 
 # A first call, or a reference, may take this many times `timing.timeout_s`.
@@ -57,12 +58,13 @@ class Measurement:
         self._case = case_of(spec, self._clock.device)
         self._trials = {index: _Trial(spec.impls[index]) for index in pending}
         self._notes: list[str] = []
+        self._settings = Settings(self._case.threads)
 
     def run(self) -> Finished:
         finished = Finished()
         try:
             with self._step(Step.HARNESS):
-                self._set_threads()
+                self._settings.apply()
                 self._clock.begin_case()
                 finished = self._measure()
             with self._step(Step.HARNESS):
@@ -73,12 +75,6 @@ class Measurement:
         except _DeviceLost:
             return dataclasses.replace(finished, broken=True)
         return finished
-
-    def _set_threads(self) -> None:
-        torch.set_num_threads(self._case.threads)
-        if numba := sys.modules.get("numba"):
-            numba.set_num_threads(min(self._case.threads, numba.config.NUMBA_NUM_THREADS))
-            torch.set_num_threads(self._case.threads)  # starting Numba's threads resets the count
 
     def _measure(self) -> Finished:
         for index, trial in self._each():
@@ -103,7 +99,11 @@ class Measurement:
         if self._trials:
             with self._step(Step.INPUTS):
                 self._case = dataclasses.replace(self._case, seed=self._case.seed + FRESH_SEED)
-                arguments = arguments.overwritten_by(inputs.make(self._spec.inputs, self._case, fresh=True))
+                fresh = arguments.overwritten_by(inputs.make(self._spec.inputs, self._case, fresh=True))
+                if fresh.same_as(arguments):
+                    self._notes.append("another seed gave the same inputs, so a cached result could pass")
+                arguments = fresh
+                del fresh
             self._check(arguments, {}, fresh=True)
         del arguments
         timed = [
@@ -141,8 +141,11 @@ class Measurement:
                 with self._clock.checking():
                     result = trial.subject.work()
                 self._watcher.begin(Step.IMPL, index, max(HARNESS_S, self._timing.timeout_s), 0)
-                if (error := expected[reference].verify(trial.impl, result)) is not None:
-                    trial.errors.append(error)
+                try:
+                    if (error := expected[reference].verify(trial.impl, result)) is not None:
+                        trial.errors.append(error)
+                finally:
+                    spoil(result)
                 if first:
                     self._count(trial, tensor_bytes((arguments.values, result)))
                 del result
@@ -153,7 +156,8 @@ class Measurement:
         work = calls.bind(trial.impl.call, self._case, arguments.values, self._spec.backward)
         if self._spec.settings.get("cuda_graph"):
             work = self._clock.as_graph(work)
-            arguments.restore(trial.impl.inplace)
+            spoil(work())  # a kernel that escaped the capture has run once, and left the right answer
+            arguments.restore(range(len(arguments.values)))
         reset = functools.partial(arguments.restore, trial.impl.inplace) if trial.impl.inplace else None
         trial.subject = Subject(work, reset, notes=[] if first else trial.subject.notes)
 
@@ -176,10 +180,13 @@ class Measurement:
                 return times
             return None
 
-        self._set_threads()  # again, since a first call may have imported Numba or changed the count
+        self._settings.apply()  # again, since a first call may have imported Numba
         for index, trial in self._each():
             with self._step(Step.IMPL, index, SLOW_STEP):
+                begun = time.perf_counter()
                 trial.peak_bytes = self._clock.peak_bytes(trial.subject.work)
+                self._clock.synchronize()
+                trial.subject.call_s = time.perf_counter() - begun  # until a warm-up knows better
                 rounds.warm_up(trial.subject, self._clock, timing)
                 self._clock.prepare(trial.subject, timing)
             arguments.restore(trial.impl.inplace)
@@ -233,6 +240,7 @@ class Measurement:
                 raise _DeviceLost from None
         finally:
             self._watcher.begin(Step.HARNESS, 0, HARNESS_S, 0)
+            self._settings.restore()
 
     def _fail(self, failures: list[Failure]) -> None:
         for failure in failures:

@@ -128,6 +128,6 @@ def _profiled_us(work: Work, calls: int = 15) -> float:
     for event in sorted(profile.events() or [], key=lambda event: event.time_range.start):
         if "FillFunctor" in event.name:
             totals.append(0.0)
-        elif totals and event.device_type == torch.autograd.DeviceType.CUDA:
+        elif totals and event.device_type.name == "CUDA":
             totals[-1] += event.device_time
     return statistics.median(totals)

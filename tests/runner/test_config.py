@@ -49,7 +49,7 @@ def test_overrides_as_people_type_them_give_the_clean_result(tmp_path):
 
 
 def test_plain_fields_grids_and_cases_mix(tmp_path):
-    mixed = "rows: 1\ngrid: {cols: [2, 3]}\ncases:\n  - {}\n  - {rows: 4, cols: 5}\n  - {rows: 6, grid: {cols: [7]}}"
+    mixed = "rows: 1\ngrid: {cols: [2, 3]}\ncases: [{}, {rows: 4, cols: 5}, {rows: 6, grid: {cols: [7]}}]"
     write(
         tmp_path,
         {"op/mine.yaml": OP, "shape/mine/default.yaml": mixed, "shape/mine/more.yaml": "{rows: 1, cols: 2}"},

@@ -101,6 +101,17 @@ def test_a_cuda_graph_is_checked_and_timed(tmp_path):
     assert all(json.loads(params)["cuda_graph"] for params in outcome.rows["params"])
 
 
+@pytest.mark.gpu
+def test_an_impl_that_cannot_be_captured_costs_its_own_row(tmp_path):
+    chosen = ["variant=faulty", "impl=right,synchronises,also_right", "timing.cuda_graph=true"]
+    outcome = quickly(tmp_path, "op=faults", *chosen, device="cuda")
+    assert list(outcome.rows["status"]) == ["ok", "error", "ok"]
+
+
+def test_a_slow_call_without_a_warm_up_is_not_batched_into_a_timeout(tmp_path):
+    quickly(tmp_path, "op=dawdle", "timing.warmup=0", "timing.timeout_s=5").assert_all_ok()
+
+
 LOADS = """
     inputs: [{file: data/x.npy}, {file: data/rest.pt, key: ids}]
     impls: {only: loaded.check}

@@ -11,8 +11,8 @@ import torch
 from tests.runner.support import COMMAND, ROOT, environment, opsweep, quickly
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-CONTRACT = """op variant shape dtype device impl params status reason time_us ci_low_us ci_high_us mean_us call_us
-    samples speedup gb_per_s tflop_per_s roof_fraction max_error peak_bytes metrics notes machine"""
+CONTRACT = """op variant shape dtype device impl params status reason time_us ci_low_us ci_high_us mean_us
+    call_us samples speedup gb_per_s tflop_per_s roof_fraction max_error peak_bytes metrics notes machine"""
 
 
 @pytest.fixture(scope="module")

@@ -28,3 +28,12 @@ def blockwise_sum(x):
 def running_sum(x):
     """One term at a time, in float32."""
     return torch.tensor(x.cpu().to(torch.promote_types(x.dtype, torch.float32)).numpy().cumsum()[-1]).to(x)
+
+
+def attention(q, k, v):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def stepwise_attention(q, k, v):
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf).softmax(-1) @ v

@@ -1,5 +1,6 @@
 """Ways to get `2 * x` wrong."""
 
+import functools
 import itertools
 
 import torch
@@ -105,3 +106,61 @@ def skips_the_zeros(x):
     keep = masked(x) > 0
     out[keep] = x[keep]
     return out
+
+
+def scores(x):
+    return (x / 8).masked_fill(torch.ones_like(x, dtype=torch.bool).triu(-50), -1e9)
+
+
+def only_the_mask(x):
+    return scores(x * 0)
+
+
+def drops_small_values(x):
+    return x.exp() * (x > 0)
+
+
+@functools.cache
+def _buffer(dtype, device):
+    return torch.zeros(300, dtype=dtype, device=device)
+
+
+def into_shared_buffer(x, count=300):
+    out = _buffer(x.dtype, x.device)
+    torch.mul(x[:count], 2, out=out[:count])
+    return out
+
+
+def layer(case):
+    return torch.nn.Linear(8, 8, device=case.device), torch.randn(
+        4, 8, device=case.device, requires_grad=True
+    )
+
+
+def apply(module, x):
+    return module(x)
+
+
+def frozen_weights(module, x):
+    return x @ module.weight.detach().t() + module.bias
+
+
+def distance(got, want, args):
+    return (got - want).abs().max()
+
+
+def meddles(x):
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(5)
+    torch.set_float32_matmul_precision("high")
+    return x * 2
+
+
+def minds(x):
+    assert torch.is_grad_enabled()
+    assert (torch.get_num_threads() != 5, torch.get_float32_matmul_precision()) == (True, "highest")
+    return x * 2
+
+
+def constant(case):
+    return torch.ones(300, device=case.device)

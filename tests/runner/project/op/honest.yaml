@@ -20,3 +20,15 @@ variants:
     inputs: [{size: [100, 20000]}]
     kwargs: {dim: 1}
     impls: {torch: torch.sum}
+  attention:
+    backward: true
+    inputs: [&head {size: [1, 2, 128, 64], requires_grad: true}, *head, *head]
+    impls: {torch: honest.attention, stepwise: honest.stepwise_attention}
+  cross_entropy:
+    backward: true
+    inputs: [{size: [32, 10000], requires_grad: true}, {size: [32], dtype: int64, range: [0, 10000]}]
+    impls: {torch: torch.nn.functional.cross_entropy}
+  peaked_softmax:
+    inputs: [{size: [32, 1000], std: 4}]
+    kwargs: {dim: -1}
+    impls: {stepwise: honest.softmax}

@@ -26,3 +26,25 @@ variants:
     backward: true
     inputs: [{size: [300], requires_grad: true}]
     impls: {right: wrong.right, wrong_gradient: wrong.wrong_gradient, no_gradient: wrong.no_gradient}
+  masked:
+    impls: {right: wrong.scores, only_the_mask: wrong.only_the_mask}
+  heavy_tail:
+    inputs: [{size: [100, 100], std: 5}]
+    impls: {right: torch.exp, drops_small_values: wrong.drops_small_values}
+  shared_buffer:
+    inputs: [{size: [300]}]
+    impls:
+      right: wrong.into_shared_buffer
+      writes_part: {call: wrong.into_shared_buffer, kwargs: {count: 256}}
+  module:
+    backward: true
+    inputs: wrong.layer
+    impls: {right: wrong.apply, frozen_weights: wrong.frozen_weights}
+  unverifiable:
+    inputs: [{size: [300], range: [-2, -1]}]
+    impls:
+      all_nan: torch.log
+      vague_check: {call: torch.abs, reference: torch.neg, check: wrong.distance}
+  settings:
+    inputs: wrong.constant
+    impls: {meddles: wrong.meddles, minds: wrong.minds}
