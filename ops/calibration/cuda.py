@@ -24,23 +24,23 @@ from ops.calibration.arithmetic import (
 
 # Blocks of the single-launch kernel each add up all earlier lengths, which is quadratic.
 MOST_DIRECT_SEGMENTED = 1 << 16
+# Streaming first copies the rates into every block, which needs many logits to repay it.
 MOST_DIRECT_PLAIN = 1 << 20
 DIRECT_THREADS = 256
-PREFETCH = 1
 # Loads that a thread has in flight while it adds up lengths.
 SUM_UNROLL = 8
 
+# Larger blocks leave the segmented kernels too few registers, and they spill.
 STREAM_THREADS = 384
 STREAM_BLOCKS_PER_SM = 2
-WAVES = 1
-AHEAD = 1
 # Rows of 32 logits that a warp has in flight.
 ROWS = 4
 STEP = ROWS * WARP
 # The rates that fit the 48 KB of shared memory that every block may have.
 SHARED_RATES = 6144
-USE_SHARED = 1
-CELLS = 2
+# A guide this fine leaves most cells with one boundary or none.
+CELLS_PER_BIN = 2
+MOST_CELLS = 1 << 24
 # A length of this or more is read again from the caller's tensor.
 LONG = 255
 DOUBLES_PER_SECTOR = 4
@@ -70,13 +70,13 @@ def calibrate(form: Form, problem: tuple[Any, ...], count: int, device: torch.de
 
     task = Problem._make(problem)
     warps_per_block = STREAM_THREADS // WARP
-    resident_warps = backend.multiprocessors(index) * STREAM_BLOCKS_PER_SM * warps_per_block * WAVES
+    resident_warps = backend.multiprocessors(index) * STREAM_BLOCKS_PER_SM * warps_per_block
     span = -(-count // (resident_warps * WARP)) * WARP
     blocks = -(-count // (span * warps_per_block))
     entries = (task.num_segments + 1) * task.num_bins
-    staged = bool(not segmented and entries <= SHARED_RATES and USE_SHARED)
+    staged = not segmented and entries <= SHARED_RATES
     num_rates = entries if entries <= count and not staged else 0
-    cells = min(CELLS * task.num_bins, count, 1 << 24) if variant == "generic" else 0
+    cells = min(CELLS_PER_BIN * task.num_bins, count, MOST_CELLS) if variant == "generic" else 0
 
     scratch = Scratch(0, 0, 0, 0, 0, 0, span)
     if segmented or num_rates:
@@ -105,7 +105,7 @@ def _direct(variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torc
         live = i < task.logits
         logit = task.logit[min(i, task.logits - 1)]
         sector = i * DOUBLES_PER_SECTOR
-        if PREFETCH and sector < task.num_bins - 1:
+        if sector < task.num_bins - 1:
             if searched:
                 prefetch(task.boundaries, sector)
             elif not segmented:
@@ -114,7 +114,7 @@ def _direct(variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torc
 
         value = int64(-1)
         if segmented:
-            if PREFETCH and sector < task.num_values:
+            if sector < task.num_values:
                 prefetch(task.values, sector)
             cap = uint32(task.num_values + 1)
             length = task.lengths[i] if live else 0
@@ -205,6 +205,7 @@ def _stream(
         logit, value = local_array(task.logit, ROWS), local_array(task.values, ROWS)
         p, rate = local_array(float64, ROWS), local_array(float64, ROWS)
         length, ids = local_array(uint32, ROWS), local_array(int32, ROWS)
+        most = local_array(int32, ROWS)
         start, stop = _span(task, scratch)
         i, left = start + lane_index(), int32(stop - start - lane_index())
         while left > -lane_index():
@@ -215,12 +216,11 @@ def _stream(
                     logit[row] = logits[row * WARP]
                     if segmented:
                         length[row] = short_lengths[row * WARP]
-            if AHEAD:
-                ahead = STEP + lane_index() * (ROWS - 1)
-                if ahead < left:
-                    prefetch(logits, ahead)
-                    if segmented:
-                        prefetch(short_lengths, ahead)
+            ahead = STEP + lane_index() * (ROWS - 1)  # the lanes spread over the next step
+            if ahead < left:
+                prefetch(logits, ahead)
+                if segmented:
+                    prefetch(short_lengths, ahead)
 
             if segmented:
                 for row in range(ROWS):
@@ -230,7 +230,7 @@ def _stream(
                     end = uint32(min(uint32(position + capped_scan(owned, cap)), cap))
                     position = from_lane(end, WARP - 1)
                     value[row] = task.values[end - 1] if length[row] == 1 and end < cap else -1
-                if AHEAD and position + lane_index() * ROWS < task.num_values and lane_index() < 16:
+                if position + lane_index() * ROWS < task.num_values and lane_index() < 16:
                     prefetch(task.values, position + lane_index() * ROWS)
 
             for row in range(ROWS):
@@ -238,9 +238,9 @@ def _stream(
             if searched:
                 for row in range(ROWS):
                     cell = cell_of(p[row], scratch.cells)
-                    ids[row], length[row] = scratch.guide[cell], scratch.guide[cell + 1]
+                    ids[row], most[row] = scratch.guide[cell], scratch.guide[cell + 1]
                 for row in range(ROWS):
-                    ids[row] = _count_below(task, p[row], ids[row], length[row]) if p[row] == p[row] else 0
+                    ids[row] = _count_below(task, p[row], ids[row], most[row]) if p[row] == p[row] else 0
             for row in range(ROWS):
                 if not searched:
                     ids[row] = uniform_bin(task, p[row])

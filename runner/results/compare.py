@@ -102,6 +102,12 @@ def _places(row: Row) -> tuple[tuple[str, ...], ...]:
     return tuple(row[column] for column in CASE), (row["device"],)
 
 
+def figure(row: Row, metric: str) -> float | None:
+    """The geometric mean over the repeats, which is what is compared."""
+    costs = _log_costs(row, metric)
+    return math.exp(statistics.fmean(costs) * (-1 if METRICS[metric] else 1)) if costs else None
+
+
 def _log_costs(row: Row, metric: str) -> list[float]:
     """One for each repeat, signed so that more is worse. Empty if the row lacks the metric."""
     values = json.loads(row["each_repeat"] or "{}").get(metric) or [row[metric]]

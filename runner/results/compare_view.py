@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from runner.results.compare import Change, Comparison
+from runner.results.compare import Change, Comparison, figure
 from runner.results.rows import KEY, Row
 from runner.results.text import describe_cases, duration, printable, significant
 
@@ -47,7 +47,11 @@ def as_markdown(comparison: Comparison) -> str:
 
 def as_json(comparison: Comparison) -> str:
     def side(row: Row | None) -> Row | None:
-        return row and {"status": row["status"], "reason": row["reason"], "value": row[comparison.metric]}
+        return row and {
+            "status": row["status"],
+            "reason": row["reason"],
+            "value": figure(row, comparison.metric),
+        }
 
     rows = [
         {column: change.row[column] for column in KEY}
@@ -90,11 +94,11 @@ def _closing(comparison: Comparison, lines: list[tuple[Change, list[str]]]) -> l
 
 
 def _value(row: Row | None, metric: str) -> str:
-    if row is None or row[metric] is None:
+    if row is None or (value := figure(row, metric)) is None:
         return "" if row is None or row["status"] == "ok" else str(row["status"])
     if metric == "peak_bytes":
-        return f"{row[metric]:,}"
-    return duration(row[metric]) if metric.endswith("_us") else significant(row[metric])
+        return f"{value:,.0f}"
+    return duration(value) if metric.endswith("_us") else significant(value)
 
 
 def _percent(ratio: float | None) -> str:
