@@ -97,6 +97,8 @@ def profiler(bench: Bench) -> Iterator[Finding]:
     measured = (
         f"{within.sum()} of {len(rows)}; {gaps.min():+.1f} to {gaps.max():+.1f} µs, floor {floor:.1f} µs"
     )
+    rested = (rows["time_us"] - floor) / _truth(rows, "rested_us")
+    measured += f"; less the floor, at most {rested.max() - 1:+.1%} over the profiler's time on a rested GPU"
     yield Finding("time_us is the profiler's within 3% and the floor", measured, bool(within.all()))
 
 
@@ -121,7 +123,10 @@ def throughput(bench: Bench) -> Iterator[Finding]:
 
 def regress(bench: Bench) -> Iterator[Finding]:
     """Each trial is a new run, set against a baseline of which there is a new one for every ten trials."""
-    place = f"--config-dir={CONF} device={bench.device}" + " shape=large variant=plain" * bench.on_gpu
+    place = (
+        f"--config-dir={CONF} device={bench.device}"
+        + " shape.num_logits=4194304 variant=plain" * bench.on_gpu
+    )
 
     def make(target: str, trial: int, more: str = "") -> subprocess.CompletedProcess[str]:
         baseline = bench.folder / f"baseline_{trial // 10}.json"
@@ -151,8 +156,8 @@ def regress(bench: Bench) -> Iterator[Finding]:
 EXPERIMENTS = {one.__name__: one for one in (twins, more_work, spin, profiler, throughput, regress)}
 
 
-def _truth(rows: pd.DataFrame) -> "pd.Series[float]":
-    return rows["metrics"].map(lambda metrics: float(json.loads(metrics)["true_us"]))
+def _truth(rows: pd.DataFrame, name: str = "true_us") -> "pd.Series[float]":
+    return rows["metrics"].map(lambda metrics: float(json.loads(metrics)[name]))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ CUDA_INSTALL_HINT = "pip install 'numba-cuda[cu13]' (opsweep's `cuda` extra)"
 def dense(
     name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], device: torch.device | None = None
 ) -> torch.Tensor:
-    """Returns `tensor` in row-major order, for a kernel that has no backward pass."""
+    """Returns `tensor` if a kernel that has no backward pass can take it."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
@@ -28,11 +28,11 @@ def dense(
         raise ValueError(f"{name} requires a gradient, and this operator has none: pass {name}.detach()")
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
-    return tensor.contiguous()
+    return tensor
 
 
 def integer(name: str, value: int, least: int) -> int:
-    if type(value) is not int and not isinstance(value, numbers.Integral):
+    if not isinstance(value, int | numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
@@ -40,7 +40,7 @@ def integer(name: str, value: int, least: int) -> int:
 
 
 def real(name: str, value: float) -> float:
-    if type(value) is not float and type(value) is not int and not isinstance(value, numbers.Real):
+    if not isinstance(value, int | float | numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if value != value:
         raise ValueError(f"{name} must not be NaN")

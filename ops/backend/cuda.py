@@ -10,24 +10,23 @@ import struct
 import threading
 from collections.abc import Callable
 from importlib import metadata
-from typing import Any
 
 import torch
-from cuda.bindings import driver
 
-from ops.backend import cuda_compile
+from ops.backend import cuda_compile, driver
 from ops.backend.cache import Entry, kernel_name
 from ops.backend.layout import Definition, packing
 
 OLDEST_CAPABILITY = (8, 0)
 
 # CUlaunchConfig: grid and block (three each), shared bytes, padding, stream, attributes and their count.
-_LAUNCH_CONFIG = "I" + "II" + "III" + "I" + "4x" + "Q" + "16x"
-_INVALID_CONTEXT = 201
+_LAUNCH_CONFIG = "I" + "II" + "III" + "I" + "4x" + "N" + "16x"
+# The keys of a launch's `extra` list, by which all arguments go as one block.
+_BLOCK_ADDRESS, _BLOCK_SIZE = 1, 2
 
 
 class Kernel:
-    """One specialisation, called as `kernel(device_index, blocks, *fields)`."""
+    """One specialisation, launched as `kernel.on(device_index, blocks)(*fields)`."""
 
     def __init__(
         self, builder: Callable[..., Definition], choices: tuple[object, ...], threads: int, resident: int
@@ -52,22 +51,27 @@ class Kernel:
             entry.write(cubin)
         return cubin
 
-    def __call__(self, device: int, blocks: int, *fields: float) -> None:
-        if device != torch._C._cuda_getDevice():
-            with torch.cuda.device(device):
-                _bind_context(device)
-                return self(device, blocks, *fields)
+    def on(self, device: int, blocks: int) -> Callable[..., None]:
+        """Returns a function that launches the kernel with the fields of its records, in order."""
         function = self._functions.get(device) or self._load(device)
-        block, addresses = self._block.parts
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        self._pack_into(block, 0, blocks, 1, 1, self._threads, 1, 1, 0, stream, *fields)
-        status = self._launch(block, function, addresses, None)
-        if status == _INVALID_CONTEXT:  # a thread that has yet to call CUDA's runtime has none
-            _bind_context(device)
-            status = self._launch(block, function, addresses, None)
-        if status:
-            _check((driver.CUresult(status),), f"launching {self.name}")
-        return None
+        pack_into, block, threads, start = self._pack_into, self._block, self._threads, driver.launch()
+        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+
+        def launch(*fields: float) -> None:
+            if device != current_device():
+                with torch.cuda.device(device):
+                    driver.bind_context(device)
+                    return launch(*fields)
+            memory, config, extra = block.parts
+            pack_into(memory, 0, blocks, 1, 1, threads, 1, 1, 0, current_stream(device), *fields)
+            if status := start(config, function, None, extra):
+                if status == driver.INVALID_CONTEXT:  # a thread that has yet to call CUDA's runtime has none
+                    driver.bind_context(device)
+                    status = start(config, function, None, extra)
+                driver.check(status, f"launching {self.name}")
+            return None
+
+        return launch
 
     def _load(self, device: int) -> ctypes.c_void_p:
         capability = torch.cuda.get_device_capability(device)
@@ -77,12 +81,7 @@ class Kernel:
                     *OLDEST_CAPABILITY, device, *capability
                 )
             )
-        _bind_context(device)
-        module = _check(driver.cuModuleLoadData(self.cubin(capability)), f"loading {self.name}")
-        function = _check(driver.cuModuleGetFunction(module, self.name.encode()), f"finding {self.name}")
-        # cuda.bindings converts each of a launch's eleven arguments; ctypes passes these four as they are.
-        self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
-        self._functions[device] = ctypes.c_void_p(int(function))
+        self._functions[device] = driver.load(self.cubin(capability), self.name, device)
         return self._functions[device]
 
 
@@ -105,25 +104,12 @@ def multiprocessors(device: int) -> int:
 
 
 class _ArgumentBlock(threading.local):
-    """A launch's configuration and arguments, with the address of each argument. One for each thread."""
+    """A launch's configuration and arguments, and the pointers that the driver takes. One for each thread."""
 
     def __init__(self, size: int) -> None:
-        block = (ctypes.c_uint64 * (size // 8))()
-        start = ctypes.addressof(block)
-        slots = range(start + struct.calcsize("=" + _LAUNCH_CONFIG), start + size, 8)
-        self.parts = block, (ctypes.c_void_p * len(slots))(*slots)
-
-
-def _bind_context(device: int) -> None:
-    _check(driver.cuCtxSetCurrent(_primary_context(device)), f"selecting cuda:{device}")
-
-
-@functools.cache
-def _primary_context(device: int) -> Any:
-    return _check(driver.cuDevicePrimaryCtxRetain(device), f"opening cuda:{device}")
-
-
-def _check(reply: tuple[Any, ...], doing: str) -> Any:
-    if reply[0] != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"CUDA error while {doing}: {reply[0].name}")
-    return reply[-1]
+        memory, header = (ctypes.c_uint64 * (size // 8))(), struct.calcsize(_LAUNCH_CONFIG)
+        self._size = ctypes.c_size_t(size - header)
+        extra = (ctypes.c_void_p * 5)(
+            _BLOCK_ADDRESS, ctypes.addressof(memory) + header, _BLOCK_SIZE, ctypes.addressof(self._size)
+        )
+        self.parts = memory, ctypes.byref(memory), ctypes.byref(extra)

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import float32, int32, types, uint32
+from numba import float32, float64, int32, types, uint32
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ops.backend.layout import BFLOAT16_BITS, FLOAT16_BITS
 
-_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_I16, _I32, _F32, _F64 = ir.IntType(16), ir.IntType(32), ir.FloatType(), ir.DoubleType()
 
 
 @intrinsic
@@ -60,16 +60,43 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def ceil_to_int32(_: Any, value: Any) -> Any:
-    """Rounds up a float64 that is within int32's range. `math.ceil` gives an int64, which costs more."""
+def ceil_within(_: Any, value: Any, most: Any) -> Any:
+    """Rounds a float64 up to an int32 from 1 to `most`. NaN gives 1."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if _on_cuda(builder):
-            kind = ir.FunctionType(_I32, [ir.DoubleType()])
-            return builder.asm(kind, "cvt.rpi.s32.f64 $0, $1;", "=r,d", args, False)
-        return builder.fptosi(_math(builder, "ceil", *args), _I32)
+            # The conversion saturates, and takes NaN to no more than 0.
+            code = "{ .reg .s32 n; cvt.rpi.s32.f64 n, $1; max.s32 n, n, 1; min.s32 $0, n, $2; }"
+            return builder.asm(ir.FunctionType(_I32, [_F64, _I32]), code, "=r,d,r", args, False)
+        value, last = args[0], builder.sitofp(args[1], _F64)
+        value = builder.select(builder.fcmp_ordered(">", value, _F64(1)), value, _F64(1))
+        value = builder.select(builder.fcmp_ordered("<", value, last), value, last)
+        return builder.fptosi(_math(builder, "ceil", value), _I32)
 
-    return int32(types.float64), generate
+    return int32(float64, int32), generate
+
+
+@intrinsic
+def inverse_of_one_plus(_: Any, value: Any) -> Any:
+    """`1 / (1 + value)` in float64, for a value that is not negative."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x = builder.fadd(_F64(1), context.cast(builder, args[0], value, float64))
+        if not _on_cuda(builder) or value == float64:
+            return builder.fdiv(_F64(1), x)
+        # Division branches for a subnormal result, which keeps a thread's divisions from overlapping. A
+        # float32 cannot lead to one, and two refinements of the hardware's estimate round as division does.
+        minus_x = builder.fsub(_F64(-0.0), x)
+        estimate = builder.asm(
+            ir.FunctionType(_F64, [_F64]), "rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], False
+        )
+        error = _math(builder, "fma", minus_x, estimate, _F64(1))
+        estimate = _math(builder, "fma", estimate, _math(builder, "fma", error, error, error), estimate)
+        error = _math(builder, "fma", minus_x, estimate, _F64(1))
+        estimate = _math(builder, "fma", estimate, error, estimate)
+        return builder.select(builder.fcmp_ordered("==", args[0], _F32(math.inf)), _F64(0), estimate)
+
+    return float64(value), generate
 
 
 @intrinsic

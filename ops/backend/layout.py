@@ -52,5 +52,5 @@ def record(fields: Any, **pointers: torch.dtype) -> Any:
 
 def packing(records: Sequence[Any], header: str = "") -> struct.Struct:
     """Lays out the fields of `records` end to end, after the `struct` codes in `header`."""
-    codes = ["d" if member == types.float64 else "q" for members in records for member in members]
-    return struct.Struct("=" + header + "".join(codes))
+    codes = ["d" if member == types.float64 else "n" for members in records for member in members]
+    return struct.Struct(header + "".join(codes))

@@ -1,15 +1,22 @@
 """The public functions and their argument checks."""
 
+import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ops.backend.checks import FLOATS, INDICES, dense, integer, kernels_for, real
+from ops.backend.plans import Plan, allocator, planned
 
 _DOUBLE = (torch.float64,)
 # Kernels index tables and segment values with 32 bits.
 _MOST_ENTRIES = 2**31 - 2
+# The logits, segment values and lengths, whose sizes change from batch to batch.
+_BATCHED = (0, 3, 4)
+# Batch sizes for which a plan keeps its launch ready.
+_MOST_COUNTS = 256
 
 
 def histogram_binning_calibration(
@@ -31,11 +38,10 @@ def histogram_binning_calibration(
 
     Returns the predictions, in the shape and dtype of `logit`, and the int64 bin ids, flat.
     """
-    return _calibrate(
-        logit, bin_num_examples, bin_num_positives,
-        positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value,
-        None, None, _width(lower_bound, upper_bound), None,
-    )  # fmt: skip
+    return _plain(
+        (logit, bin_num_examples, bin_num_positives),
+        (positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value, lower_bound, upper_bound),
+    )
 
 
 def histogram_binning_calibration_by_feature(
@@ -57,11 +63,10 @@ def histogram_binning_calibration_by_feature(
     Logit `i` owns the next `segment_lengths[i]` entries of `segment_value`. If it owns exactly one, `v`, and
     `0 <= v < num_segments`, it uses histogram `v + 1`. Otherwise it uses histogram 0.
     """
-    return _calibrate(
-        logit, bin_num_examples, bin_num_positives,
-        positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value,
-        (segment_value, segment_lengths, num_segments),
-        integer("num_bins", num_bins, 1), _width(lower_bound, upper_bound), None,
+    return _by_feature(
+        (logit, bin_num_examples, bin_num_positives, segment_value, segment_lengths),
+        (positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value, lower_bound, upper_bound,
+         num_segments, num_bins),
     )  # fmt: skip
 
 
@@ -82,11 +87,104 @@ def generic_histogram_binning_calibration_by_feature(
     A probability's bin is the number of `bin_boundaries` below it. They must ascend; if they do not, the bin
     is an arbitrary one of the right histogram.
     """
-    return _calibrate(
-        logit, bin_num_examples, bin_num_positives,
-        positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value,
-        (segment_value, segment_lengths, num_segments), None, None, bin_boundaries,
-    )  # fmt: skip
+    return _generic(
+        (logit, bin_num_examples, bin_num_positives, segment_value, segment_lengths, bin_boundaries),
+        (positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value, 0.0, 1.0, num_segments),
+    )
+
+
+def _plan(
+    variant: str,
+    tensors: tuple[Tensor, ...],
+    positive_weight: float,
+    in_use_after: int,
+    weight: float,
+    lower_bound: float,
+    upper_bound: float,
+    num_segments: int = 0,
+    num_bins: int = 0,
+) -> Plan[tuple[Tensor, Tensor]]:
+    logit = dense("logit", tensors[0], FLOATS)
+    device, flat = logit.device, logit.ndim == 1
+    kernels = kernels_for("ops.calibration", device)
+    entries = _table_entries(tensors[1], tensors[2], device)
+
+    if variant == "plain":
+        form, num_bins = (variant, logit.dtype, torch.int64, torch.int64), entries
+    else:
+        values = dense("segment_value", tensors[3], INDICES, device)
+        form = (
+            variant,
+            logit.dtype,
+            dense("segment_lengths", tensors[4], INDICES, device).dtype,
+            values.dtype,
+        )
+        if variant == "generic":
+            bins = "(len(bin_boundaries) + 1)"
+            num_bins = dense("bin_boundaries", tensors[5], _DOUBLE, device).numel() + 1
+        else:
+            bins, num_bins = "num_bins", integer("num_bins", num_bins, 1)
+        num_segments = integer("num_segments", num_segments, 0)
+        if entries != (num_segments + 1) * num_bins:
+            raise ValueError(
+                f"bin_num_examples has {entries} entries, but needs "
+                f"(num_segments + 1) * {bins} = {num_segments + 1} * {num_bins}"
+            )
+
+    shift, step = _shift(positive_weight), _width(lower_bound, upper_bound) / num_bins
+    after, weight = real("bin_ctr_in_use_after", in_use_after), real("bin_ctr_weight_value", weight)
+    new_prediction, new_bin_ids = allocator(logit.dtype, device), allocator(torch.int64, device)
+    launcher = functools.lru_cache(_MOST_COUNTS)(functools.partial(kernels.launcher, form, entries, device))
+
+    def run(
+        logit: Tensor,
+        examples: Tensor,
+        positives: Tensor,
+        values: Any = None,
+        lengths: Any = None,
+        boundaries: Any = None,
+    ) -> tuple[Tensor, Tensor]:
+        count, num_values, values_at, lengths_at = logit.numel(), 0, 0, 0
+        if values is not None:
+            num_values, values_at, lengths_at = values.numel(), values.data_ptr(), lengths.data_ptr()
+            if lengths.numel() != count:
+                raise ValueError(f"segment_lengths has {lengths.numel()} entries for {count} logits")
+            if num_values > _MOST_ENTRIES:
+                raise ValueError(f"segment_value may have at most {_MOST_ENTRIES} entries, not {num_values}")
+        prediction, bin_ids = new_prediction(count) if flat else torch.empty_like(logit), new_bin_ids(count)
+        if count:
+            # The fields of `Problem`.
+            launcher(count)(
+                prediction.data_ptr(), bin_ids.data_ptr(), logit.data_ptr(),
+                examples.data_ptr(), positives.data_ptr(),
+                values_at, lengths_at, 0 if boundaries is None else boundaries.data_ptr(),
+                count, num_values, num_segments, num_bins, shift, step, 1.0 / step, after, weight,
+            )  # fmt: skip
+        return prediction, bin_ids
+
+    return run
+
+
+_plain, _by_feature, _generic = (
+    planned(functools.partial(_plan, variant), _BATCHED) for variant in ("plain", "by_feature", "generic")
+)
+
+
+def _table_entries(examples: Tensor, positives: Tensor, device: torch.device) -> int:
+    entries = dense("bin_num_examples", examples, _DOUBLE, device).numel()
+    if not 0 < entries <= _MOST_ENTRIES:
+        raise ValueError(f"bin_num_examples must have 1 to {_MOST_ENTRIES} entries, not {entries}")
+    if dense("bin_num_positives", positives, _DOUBLE, device).numel() != entries:
+        raise ValueError(
+            f"bin_num_positives has {positives.numel()} entries, but bin_num_examples has {entries}"
+        )
+    return entries
+
+
+def _shift(positive_weight: float) -> float:
+    if real("positive_weight", positive_weight) < 0:
+        raise ValueError(f"positive_weight must not be negative, and is {positive_weight}")
+    return math.log(positive_weight) if positive_weight else -math.inf
 
 
 def _width(lower_bound: float, upper_bound: float) -> float:
@@ -96,75 +194,3 @@ def _width(lower_bound: float, upper_bound: float) -> float:
             f"upper_bound ({upper_bound}) must exceed lower_bound ({lower_bound}) by a finite amount"
         )
     return width
-
-
-def _calibrate(
-    logit: Tensor,
-    examples: Tensor,
-    positives: Tensor,
-    positive_weight: float,
-    in_use_after: int,
-    weight: float,
-    segments: tuple[Tensor, Tensor, int] | None,
-    num_bins: int | None,
-    width: float | None,
-    boundaries: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    logit = dense("logit", logit, FLOATS)
-    device, count = logit.device, logit.numel()
-    kernels = kernels_for("ops.calibration", device)
-    examples = dense("bin_num_examples", examples, _DOUBLE, device)
-    positives = dense("bin_num_positives", positives, _DOUBLE, device)
-    entries = examples.numel()
-    if not 0 < entries <= _MOST_ENTRIES:
-        raise ValueError(f"bin_num_examples must have 1 to {_MOST_ENTRIES} entries, not {entries}")
-    if positives.numel() != entries:
-        raise ValueError(
-            f"bin_num_positives has {positives.numel()} entries, but bin_num_examples has {entries}"
-        )
-    positive_weight = real("positive_weight", positive_weight)
-    if positive_weight < 0:
-        raise ValueError(f"positive_weight must not be negative, and is {positive_weight}")
-    in_use_after_examples = real("bin_ctr_in_use_after", in_use_after)
-    weight = real("bin_ctr_weight_value", weight)
-
-    if width is None:
-        boundaries = dense("bin_boundaries", boundaries, _DOUBLE, device)  # type: ignore[arg-type]
-        num_bins, boundaries_at, step = boundaries.numel() + 1, boundaries.data_ptr(), 1.0
-    else:
-        num_bins = num_bins or entries
-        boundaries_at, step = 0, width / num_bins
-
-    if segments is None:
-        form = ("plain", logit.dtype, torch.int64, torch.int64)
-        lengths_at = values_at = num_values = num_segments = 0
-    else:
-        values = dense("segment_value", segments[0], INDICES, device)
-        lengths = dense("segment_lengths", segments[1], INDICES, device)
-        num_values, num_segments = values.numel(), integer("num_segments", segments[2], 0)
-        if lengths.numel() != count:
-            raise ValueError(f"segment_lengths has {lengths.numel()} entries for {count} logits")
-        if num_values > _MOST_ENTRIES:
-            raise ValueError(f"segment_value may have at most {_MOST_ENTRIES} entries, not {num_values}")
-        if entries != (num_segments + 1) * num_bins:
-            bins = "num_bins" if width else "(len(bin_boundaries) + 1)"
-            raise ValueError(
-                f"bin_num_examples has {entries} entries, but needs "
-                f"(num_segments + 1) * {bins} = {num_segments + 1} * {num_bins}"
-            )
-        form = ("by_feature" if width else "generic", logit.dtype, lengths.dtype, values.dtype)
-        lengths_at, values_at = lengths.data_ptr(), values.data_ptr()
-
-    prediction = torch.empty_like(logit)
-    bin_ids = torch.empty(count, dtype=torch.int64, device=device)
-    if count:
-        shift = math.log(positive_weight) if positive_weight else -math.inf
-        # The fields of `Problem`, as a plain tuple: a small call has no microsecond to spare.
-        problem = (
-            logit.data_ptr(), prediction.data_ptr(), bin_ids.data_ptr(),
-            examples.data_ptr(), positives.data_ptr(), lengths_at, values_at, boundaries_at,
-            count, num_values, num_segments, num_bins,
-            shift, step, 1.0 / step, in_use_after_examples, weight,
-        )  # fmt: skip
-        kernels.calibrate(form, problem, count, device)
-    return prediction, bin_ids

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from numba import float64, int32, int64, uint32, uint64
 
-from ops.backend.floats import bits_of, ceil_to_int32, exp, fma, narrow, widen
+from ops.backend.floats import bits_of, ceil_within, exp, fma, inverse_of_one_plus, narrow, widen
 from ops.backend.layout import Pointer, helper, record
 
 # What a kernel is specialised on: the variant, and the dtypes of the logits, lengths and segment values.
@@ -13,13 +13,13 @@ Form: TypeAlias = tuple[str, torch.dtype, torch.dtype, torch.dtype]
 
 
 class Problem(NamedTuple):
-    logit: Pointer
     prediction: Pointer
     bin_ids: Pointer
+    logit: Pointer
     examples: Pointer
     positives: Pointer
-    lengths: Pointer
     values: Pointer
+    lengths: Pointer
     boundaries: Pointer
     logits: int
     num_values: int
@@ -46,13 +46,8 @@ def shifted(task: Problem, logit: Any) -> Any:
 
 
 @helper
-def from_odds(against: float) -> Any:
-    return 1.0 / (1.0 + float64(against))
-
-
-@helper
 def probability(task: Problem, logit: Any) -> Any:
-    return from_odds(exp(-shifted(task, logit)))
+    return inverse_of_one_plus(exp(-shifted(task, logit)))
 
 
 @helper
@@ -61,10 +56,7 @@ def uniform_bin(task: Problem, p: float) -> Any:
     # One correction by the exact remainder makes the product the correctly rounded quotient.
     estimate = p * task.per_step
     quotient = fma(fma(-estimate, task.step, p), task.per_step, estimate)
-    last = float64(task.num_bins)
-    quotient = quotient if quotient > 1.0 else 1.0
-    quotient = quotient if quotient < last else last
-    return int32(ceil_to_int32(quotient) - 1)
+    return int32(ceil_within(quotient, task.num_bins) - 1)
 
 
 @helper

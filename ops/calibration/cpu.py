@@ -1,12 +1,14 @@
 """CPU kernels."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from numba import float32, float64, int32, int64
 
 from ops.backend import cpu
-from ops.backend.floats import exp
+from ops.backend.floats import exp, inverse_of_one_plus
 from ops.backend.layout import Definition, Pointer, helper, record
 from ops.backend.loops import gather, share, use_widest_vectors
 from ops.backend.memory import advance, local_array
@@ -14,7 +16,6 @@ from ops.calibration.arithmetic import (
     Form,
     Problem,
     cell_of,
-    from_odds,
     owned_values,
     predict,
     problem_type,
@@ -44,17 +45,21 @@ _SCRATCH = record(Scratch, rates=torch.float64, totals=torch.int64, guide=torch.
 _NO_SCRATCH = Scratch(0, 0, 0, 0, 0)
 
 
-def calibrate(form: Form, problem: tuple[Any, ...], count: int, device: torch.device) -> None:
-    task, variant = Problem._make(problem), form[0]
+def launcher(form: Form, entries: int, device: torch.device, count: int) -> Callable[..., None]:
+    """Returns a function of the fields of `Problem`."""
+    return functools.partial(_launch, form, count, entries)
+
+
+def _launch(form: Form, count: int, entries: int, *fields: Any) -> None:
+    task, variant = Problem._make(fields), form[0]
     parts = cpu.count_parts(count, GRAIN)
-    entries = (task.num_segments + 1) * task.num_bins
     num_rates = entries if count >= LOGITS_PER_RATE * entries else 0
     # With few logits, building a guide would cost more than the steps that it saves.
     cells = min(count, 2 * task.num_bins) if variant == "generic" and 8 * count >= task.num_bins else 0
 
     scratch = _NO_SCRATCH
     if num_rates or cells or (parts > 1 and variant != "plain"):
-        memory = torch.empty(num_rates + parts + cells // 2 + 1, dtype=torch.int64, device=device)
+        memory = torch.empty(num_rates + parts + cells // 2 + 1, dtype=torch.int64, device="cpu")
         rates = memory.data_ptr()
         scratch = Scratch(rates, rates + 8 * num_rates, rates + 8 * (num_rates + parts), num_rates, cells)
         _prepare(variant != "plain", form[2])(parts, *task, *scratch)
@@ -109,7 +114,7 @@ def _calibrate(variant: str, dtype: torch.dtype, lengths: torch.dtype, values: t
             for i in range(size):
                 odds[i] = exp(-odds[i])
             for i in range(size):
-                p[i] = from_odds(odds[i])
+                p[i] = inverse_of_one_plus(odds[i])
             if searched:
                 _search(task, scratch, p, ids, size)
             else:

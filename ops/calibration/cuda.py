@@ -1,5 +1,7 @@
-"""CUDA kernels: one launch for a small problem, and a streaming pass after a preparing one for a large."""
+"""CUDA kernels: a thread for each logit of a small problem, and resident blocks that stream a large one."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,13 +25,15 @@ from ops.calibration.arithmetic import (
 )
 
 # Blocks of the single-launch kernel each add up all earlier lengths, which is quadratic.
-MOST_DIRECT_SEGMENTED = 1 << 16
+MOST_DIRECT_SEGMENTED = 1 << 15
 # Streaming first copies the rates into every block, which needs many logits to repay it.
-MOST_DIRECT_PLAIN = 1 << 20
+MOST_DIRECT_PLAIN = 1 << 21
 DIRECT_THREADS = 256
 # Loads that a thread has in flight while it adds up lengths.
 SUM_UNROLL = 8
 
+# One block fills a multiprocessor, so that the rates are copied as few times as can be.
+PLAIN_THREADS = 1024
 # Larger blocks leave the segmented kernels too few registers, and they spill.
 STREAM_THREADS = 384
 STREAM_BLOCKS_PER_SM = 2
@@ -61,33 +65,32 @@ _SCRATCH = record(
 )
 
 
-def calibrate(form: Form, problem: tuple[Any, ...], count: int, device: torch.device) -> None:
-    variant, index = form[0], device.index
-    segmented = variant != "plain"
-    if count <= (MOST_DIRECT_SEGMENTED if segmented else MOST_DIRECT_PLAIN):
-        _direct(*form)(index, -(-count // DIRECT_THREADS), *problem)
-        return
+def launcher(form: Form, entries: int, device: torch.device, count: int) -> Callable[..., None]:
+    """Returns a function of the fields of `Problem`."""
+    if form[0] != "plain" and count > MOST_DIRECT_SEGMENTED:
+        return functools.partial(_launch_segmented, form, count, entries, device)
+    if form[0] == "plain" and count > MOST_DIRECT_PLAIN and entries <= SHARED_RATES:
+        return _stream_plain(form[1]).on(device.index, backend.multiprocessors(device.index))
+    return _direct(*form).on(device.index, -(-count // DIRECT_THREADS))
 
-    task = Problem._make(problem)
+
+def _launch_segmented(form: Form, count: int, entries: int, device: torch.device, *fields: Any) -> None:
     warps_per_block = STREAM_THREADS // WARP
-    resident_warps = backend.multiprocessors(index) * STREAM_BLOCKS_PER_SM * warps_per_block
-    span = -(-count // (resident_warps * WARP)) * WARP
+    resident_warps = backend.multiprocessors(device.index) * STREAM_BLOCKS_PER_SM * warps_per_block
+    span = -(-count // (resident_warps * STEP)) * STEP
     blocks = -(-count // (span * warps_per_block))
-    entries = (task.num_segments + 1) * task.num_bins
-    staged = not segmented and entries <= SHARED_RATES
-    num_rates = entries if entries <= count and not staged else 0
-    cells = min(CELLS_PER_BIN * task.num_bins, count, MOST_CELLS) if variant == "generic" else 0
+    num_rates = entries if entries <= count else 0
+    num_bins = Problem._make(fields).num_bins
+    cells = min(CELLS_PER_BIN * num_bins, count, MOST_CELLS) if form[0] == "generic" else 0
 
-    scratch = Scratch(0, 0, 0, 0, 0, 0, span)
-    if segmented or num_rates:
-        guide = 8 * num_rates
-        totals = guide + 4 * (cells + 1)
-        short_lengths = -(-(totals + 4 * blocks * warps_per_block) // 128) * 128
-        memory = torch.empty(short_lengths + count * segmented, dtype=torch.uint8, device=device)
-        base = memory.data_ptr()
-        scratch = Scratch(base, base + guide, base + totals, base + short_lengths, num_rates, cells, span)
-        _prepare(segmented, form[2])(index, blocks, *task, *scratch)
-    _stream(*form, staged)(index, blocks, *task, *scratch)
+    guide = 8 * num_rates
+    totals = guide + 4 * (cells + 1)
+    short_lengths = -(-(totals + 4 * blocks * warps_per_block) // 128) * 128
+    memory = torch.empty(short_lengths + count, dtype=torch.uint8, device=device)
+    base = memory.data_ptr()
+    scratch = Scratch(base, base + guide, base + totals, base + short_lengths, num_rates, cells, span)
+    _prepare(form[2]).on(device.index, blocks)(*fields, *scratch)
+    _stream_segmented(*form).on(device.index, blocks)(*fields, *scratch)
 
 
 @backend.kernel(DIRECT_THREADS)
@@ -136,30 +139,66 @@ def _direct(variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torc
     return Definition(body, [problem_type(dtype, lengths, values)])
 
 
+@backend.kernel(PLAIN_THREADS)
+def _stream_plain(dtype: torch.dtype) -> Definition:
+    def body(task: Problem) -> None:
+        """A warp takes ROWS rows at a time, and the grid moves through the logits as one front.
+
+        A logit reads its rate from shared memory, in place of two table entries and a division.
+        """
+        rates = cuda.shared.array(SHARED_RATES, float64)
+        _stage_rates(task, rates)
+
+        logit, ids = local_array(task.logit, ROWS), local_array(int32, ROWS)
+        p, rate = local_array(float64, ROWS), local_array(float64, ROWS)
+        front = int64(cuda.gridDim.x) * (PLAIN_THREADS * ROWS)
+        first = (int64(cuda.blockIdx.x) * (PLAIN_THREADS // WARP) + (cuda.threadIdx.x >> 5)) * STEP
+        i = first + lane_index()
+        while i < task.logits:
+            logits, left = advance(task.logit, i), int32(min(task.logits - i, 2 * front))
+            for row in range(ROWS):
+                logit[row] = 0
+                if row * WARP < left:
+                    logit[row] = logits[row * WARP]
+            ahead = front + lane_index() * (ROWS - 1)  # the lanes spread over the next step
+            if ahead < left:
+                prefetch(logits, ahead)
+
+            for row in range(ROWS):
+                p[row] = probability(task, logit[row])
+            for row in range(ROWS):
+                ids[row] = uniform_bin(task, p[row])
+            for row in range(ROWS):
+                rate[row] = rates[uint32(ids[row])]
+            _store_rows(task, i, left, ids, p, rate)
+            i += front
+
+    return Definition(body, [problem_type(dtype, torch.int64, torch.int64)])
+
+
 @backend.kernel(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-def _prepare(segmented: bool, lengths: torch.dtype) -> Definition:
+def _prepare(lengths: torch.dtype) -> Definition:
     def body(task: Problem, scratch: Scratch) -> None:
-        """Fills the scratch memory. A warp reads the lengths of the span that it will own in `_stream`.
+        """Fills the scratch memory. A warp reads the lengths of the span that it will own when streaming.
 
         It leaves them as bytes, so the second pass over them moves an eighth of the data.
         """
         thread = int64(cuda.blockIdx.x) * STREAM_THREADS + cuda.threadIdx.x
         threads = int64(cuda.gridDim.x) * STREAM_THREADS
-        if segmented:
-            start, stop = _span(task, scratch)
-            length = local_array(task.lengths, SUM_UNROLL)
-            total = 0
-            for i in range(start + lane_index(), stop, SUM_UNROLL * WARP):
-                for row in range(SUM_UNROLL):
-                    length[row] = task.lengths[i + row * WARP] if row * WARP < stop - i else 0
-                for row in range(SUM_UNROLL):
-                    total += owned_values(task, length[row])
-                    if row * WARP < stop - i:
-                        scratch.short_lengths[i + row * WARP] = min(max(length[row], 0), LONG)
-            cap = task.num_values + 1
-            total = capped_sum(min(total, cap), cap)
-            if lane_index() == 0:
-                scratch.totals[thread // WARP] = total
+        start, stop = _span(task, scratch)
+        length = local_array(task.lengths, SUM_UNROLL)
+        total = 0
+        for i in range(start + lane_index(), stop, SUM_UNROLL * WARP):
+            for row in range(SUM_UNROLL):
+                length[row] = task.lengths[i + row * WARP] if row * WARP < stop - i else 0
+            for row in range(SUM_UNROLL):
+                total += owned_values(task, length[row])
+                if row * WARP < stop - i:
+                    scratch.short_lengths[i + row * WARP] = min(max(length[row], 0), LONG)
+        cap = task.num_values + 1
+        total = capped_sum(min(total, cap), cap)
+        if lane_index() == 0:
+            scratch.totals[thread // WARP] = total
 
         for entry in range(thread, scratch.num_rates, threads):
             scratch.rates[entry] = weighted_rate(task, task.examples[entry], task.positives[entry])
@@ -179,28 +218,22 @@ def _prepare(segmented: bool, lengths: torch.dtype) -> Definition:
 
 
 @backend.kernel(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-def _stream(
-    variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torch.dtype, staged: bool
+def _stream_segmented(
+    variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torch.dtype
 ) -> Definition:
-    segmented, searched = variant != "plain", variant == "generic"
+    searched = variant == "generic"
 
     def body(task: Problem, scratch: Scratch) -> None:
         """A warp owns one span of logits and walks it ROWS rows at a time, with no barrier on the way.
 
-        Each stage issues the loads of all rows before any is used. A logit reads one precomputed rate, from
-        shared memory if `staged`, in place of two table entries and a division.
+        Each stage issues the loads of all rows before any is used. A logit reads one precomputed rate in
+        place of two table entries and a division.
         """
-        if staged:
-            shared_rates = cuda.shared.array(SHARED_RATES, float64)
-            for entry in range(cuda.threadIdx.x, task.num_bins, STREAM_THREADS):
-                shared_rates[entry] = weighted_rate(task, task.examples[entry], task.positives[entry])
-            cuda.syncthreads()
-        if segmented:
-            cap = uint32(task.num_values + 1)
-            first_warp = int64(cuda.blockIdx.x) * (STREAM_THREADS // WARP)
-            own = scratch.totals[first_warp + (cuda.threadIdx.x >> 5)]
-            earlier = _sum_before(task, scratch.totals, first_warp, STREAM_THREADS)
-            position = _warp_position(earlier, own, cap, STREAM_THREADS)
+        cap = uint32(task.num_values + 1)
+        first_warp = int64(cuda.blockIdx.x) * (STREAM_THREADS // WARP)
+        own = scratch.totals[first_warp + (cuda.threadIdx.x >> 5)]
+        earlier = _sum_before(task, scratch.totals, first_warp, STREAM_THREADS)
+        position = _warp_position(earlier, own, cap, STREAM_THREADS)
 
         logit, value = local_array(task.logit, ROWS), local_array(task.values, ROWS)
         p, rate = local_array(float64, ROWS), local_array(float64, ROWS)
@@ -213,25 +246,21 @@ def _stream(
             for row in range(ROWS):
                 logit[row], length[row] = 0, 0
                 if row * WARP < left:
-                    logit[row] = logits[row * WARP]
-                    if segmented:
-                        length[row] = short_lengths[row * WARP]
-            ahead = STEP + lane_index() * (ROWS - 1)  # the lanes spread over the next step
+                    logit[row], length[row] = logits[row * WARP], short_lengths[row * WARP]
+            ahead = STEP + lane_index() * (ROWS - 1)
             if ahead < left:
                 prefetch(logits, ahead)
-                if segmented:
-                    prefetch(short_lengths, ahead)
+                prefetch(short_lengths, ahead)
 
-            if segmented:
-                for row in range(ROWS):
-                    owned = uint32(min(length[row], cap))
-                    if length[row] == LONG:
-                        owned = owned_values(task, task.lengths[i + row * WARP])
-                    end = uint32(min(uint32(position + capped_scan(owned, cap)), cap))
-                    position = from_lane(end, WARP - 1)
-                    value[row] = task.values[end - 1] if length[row] == 1 and end < cap else -1
-                if position + lane_index() * ROWS < task.num_values and lane_index() < 16:
-                    prefetch(task.values, position + lane_index() * ROWS)
+            for row in range(ROWS):
+                owned = uint32(min(length[row], cap))
+                if length[row] == LONG:
+                    owned = owned_values(task, task.lengths[i + row * WARP])
+                end = uint32(min(uint32(position + capped_scan(owned, cap)), cap))
+                position = from_lane(end, WARP - 1)
+                value[row] = task.values[end - 1] if length[row] == 1 and end < cap else -1
+            if position + lane_index() * ROWS < task.num_values and lane_index() < 16:
+                prefetch(task.values, position + lane_index() * ROWS)
 
             for row in range(ROWS):
                 p[row] = probability(task, logit[row])
@@ -244,29 +273,30 @@ def _stream(
             for row in range(ROWS):
                 if not searched:
                     ids[row] = uniform_bin(task, p[row])
-                if segmented:
-                    ids[row] += slot_of(task, value[row]) * task.num_bins
+                ids[row] += slot_of(task, value[row]) * task.num_bins
 
-            if staged:
-                for row in range(ROWS):
-                    rate[row] = shared_rates[uint32(ids[row])]
-            elif scratch.num_rates:
+            if scratch.num_rates:
                 for row in range(ROWS):
                     rate[row] = scratch.rates[ids[row]]
             else:
                 for row in range(ROWS):
                     rate[row] = weighted_rate(task, task.examples[ids[row]], task.positives[ids[row]])
-
-            bin_ids, prediction = advance(task.bin_ids, i), advance(task.prediction, i)
-            for row in range(ROWS):
-                if row * WARP < left:
-                    bin_ids[row * WARP] = ids[row]
-            for row in range(ROWS):
-                if row * WARP < left:
-                    prediction[row * WARP] = predict(task, p[row], rate[row])
+            _store_rows(task, i, left, ids, p, rate)
             i, left = i + STEP, int32(left - STEP)
 
     return Definition(body, [problem_type(dtype, lengths, values), _SCRATCH])
+
+
+@helper
+def _store_rows(task: Problem, i: int, left: int, ids: Pointer, p: Pointer, rate: Pointer) -> None:
+    """Writes the results of logit `i` and of those below it in later rows, as far as `left` reaches."""
+    bin_ids, prediction = advance(task.bin_ids, i), advance(task.prediction, i)
+    for row in range(ROWS):
+        if row * WARP < left:
+            bin_ids[row * WARP] = ids[row]
+    for row in range(ROWS):
+        if row * WARP < left:
+            prediction[row * WARP] = predict(task, p[row], rate[row])
 
 
 @helper
@@ -274,6 +304,24 @@ def _span(task: Problem, scratch: Scratch) -> tuple[int, int]:
     """The start and stop of this warp's logits."""
     warp = int64(cuda.blockIdx.x) * (STREAM_THREADS // WARP) + (cuda.threadIdx.x >> 5)
     return warp * scratch.span, min((warp + 1) * scratch.span, task.logits)
+
+
+@helper
+def _stage_rates(task: Problem, rates: Any) -> None:
+    """Works out every bin's rate. The whole block must call it."""
+    examples, positives = local_array(float64, ROWS), local_array(float64, ROWS)
+    first = uint32(cuda.threadIdx.x)
+    while first < task.num_bins:
+        for row in range(ROWS):
+            entry = min(first + row * PLAIN_THREADS, task.num_bins - 1)
+            examples[row], positives[row] = task.examples[entry], task.positives[entry]
+        for row in range(ROWS):
+            if first + row * PLAIN_THREADS < task.num_bins:
+                rates[uint32(first + row * PLAIN_THREADS)] = weighted_rate(
+                    task, examples[row], positives[row]
+                )
+        first = uint32(first + ROWS * PLAIN_THREADS)
+    cuda.syncthreads()
 
 
 @helper

@@ -71,7 +71,7 @@ class CudaClock(Clock):
             subject.hold_s = 0.0
             subject.notes.append("it waits for the device, so time_us includes host time")
         if self._leaves_work_behind(subject) or self._works_during_the_hold(subject, probes):
-            subject.notes.append("it works on another stream, which call_us counts and time_us does not")
+            subject.notes.append("it seems to use another stream, which call_us counts and time_us does not")
 
     def sample(self, subject: Subject, timing: Timing, cold: bool) -> tuple[float, float]:
         samples = max(FEWEST_SAMPLES, calls_in(timing.sample_s, subject.call_s + subject.hold_s + 100e-6))

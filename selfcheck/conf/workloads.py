@@ -9,9 +9,13 @@ from typing import Any
 import torch
 
 from ops import calibration
+from runner.config.schema import Timing
+from runner.worker.clock import Subject
+from runner.worker.cuda_clock import CudaClock
 
 Work = Callable[[], torch.Tensor]
 SLOWDOWN = 0.25
+ROUNDS = 60
 # The GPU's spin is in cycles. Its true length comes from the profiler.
 CYCLES_PER_US = 2000
 _KERNELS: dict[str, Callable[..., Any]] = {
@@ -70,7 +74,8 @@ def kernel(case: Any, x: torch.Tensor) -> Work:
 
 def profiled_truth(case: Any) -> dict[str, float]:
     x = torch.randn(case.shape.n, case.shape.n, dtype=case.dtype, device=case.device)
-    return {"true_us": _profiled_us(kernel(case, x))}
+    work = kernel(case, x)
+    return {"rested_us": _profiled_us(work), "true_us": _profiled_under_load_us(work, case.device)}
 
 
 def slower(case: Any, logit: torch.Tensor, *rest: Any) -> Callable[[], Any]:
@@ -85,29 +90,30 @@ def slower(case: Any, logit: torch.Tensor, *rest: Any) -> Callable[[], Any]:
 
     if not logit.is_cuda:
         return on_cpu
-    cycles = int(SLOWDOWN * _event_us(work) * _cycles_per_us())
+    alone_s = _sampler(work, case.device)()
 
-    def on_gpu() -> Any:
-        result = work()
-        torch.cuda._sleep(cycles)
-        return result
+    def followed_by(cycles: int) -> Callable[[], Any]:
+        def on_gpu() -> Any:
+            result = work()
+            torch.cuda._sleep(cycles)
+            return result
 
-    return on_gpu
+        return on_gpu
 
-
-def _event_us(work: Callable[[], Any], calls: int = 20) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()
-    start.record()
-    for _ in range(calls):
-        work()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) * 1e3 / calls
+    # A second kernel costs a little more than its spin.
+    cycles = int(SLOWDOWN * alone_s * 1e6 * CYCLES_PER_US)
+    excess_s = _sampler(followed_by(cycles), case.device)() - (1 + SLOWDOWN) * alone_s
+    return followed_by(max(0, cycles - int(excess_s * 1e6 * CYCLES_PER_US)))
 
 
-def _cycles_per_us() -> float:
-    return 1e6 / _event_us(lambda: torch.cuda._sleep(1_000_000), calls=3)
+def _sampler(work: Callable[[], Any], device: torch.device) -> Callable[[], float]:
+    """Returns a function that gives the work's time in one of the runner's rounds."""
+    clock, subject, timing = CudaClock(str(device)), Subject(work, None), Timing(sample_s=0.001)
+    clock.begin_case()
+    clock.back_to_back(subject, 1)
+    subject.call_s = min(clock.back_to_back(subject, 5) for _ in range(3))
+    clock.prepare(subject, timing)
+    return lambda: clock.sample(subject, timing, cold=True)[0]
 
 
 def _spin_until(end: float) -> None:
@@ -116,7 +122,7 @@ def _spin_until(end: float) -> None:
 
 
 def _profiled_us(work: Work, calls: int = 15) -> float:
-    """The median time of the work's kernels, each call with a cold L2 like the runner's."""
+    """The median time of the work's kernels on a rested GPU, each call with a cold L2."""
     flush = torch.empty(2 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.int8, device="cuda")
     work()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -131,3 +137,25 @@ def _profiled_us(work: Work, calls: int = 15) -> float:
         elif totals and event.device_type.name == "CUDA":
             totals[-1] += event.device_time
     return statistics.median(totals)
+
+
+def _profiled_under_load_us(work: Work, device: torch.device) -> float:
+    """The same while the GPU is as busy as the runner keeps it, since its clock falls as its power rises."""
+    sample = _sampler(work, device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(ROUNDS):
+            sample()
+    kernels = sorted(
+        (event for event in profile.events() or [] if event.device_type.name == "CUDA"),
+        key=lambda event: event.time_range.start,
+    )
+    # A held call lies between the spin that holds it and the next flush. A round's last is followed by calls
+    # back to back, so only the stretches with the fewest kernels count.
+    stretches: list[list[float]] = []
+    for event in kernels:
+        if "spin_kernel" in event.name:
+            stretches.append([])
+        elif stretches and "FillFunctor" not in event.name:
+            stretches[-1].append(event.device_time)
+    fewest = min(len(times) for times in stretches if times)
+    return statistics.median(sum(times) for times in stretches if len(times) == fewest)

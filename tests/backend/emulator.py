@@ -10,6 +10,7 @@ import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -85,7 +86,8 @@ _STAND_INS = {
     "narrow": lambda value, like: like.dtype.type(value),
     "exp": lambda x: type(x)(np.exp(np.float64(x))),
     "fma": _fma,
-    "ceil_to_int32": math.ceil,
+    "ceil_within": lambda value, most: math.ceil(min(value, most)) if value > 1 else 1,
+    "inverse_of_one_plus": lambda value: 1 / (1 + float(value)),
     "bits_of": lambda value: struct.pack("d", value),
 }
 
@@ -104,7 +106,7 @@ def install(monkeypatch, modules, multiprocessors):
         bounds = next((one for one in reversed(allocations) if value in one), range(0))
         return Pointer(value, kind.dtype.name, bounds)
 
-    def launch(kernel, device, blocks, *fields):
+    def launch(kernel, blocks, *fields):
         (body, records), values = kernel._definition, iter(fields)
         args = [one.instance_class(*(argument(kind, next(values)) for kind in one)) for one in records]
         launched.append(kernel.name)
@@ -115,7 +117,7 @@ def install(monkeypatch, modules, multiprocessors):
         for name in vars(module).keys() & _STAND_INS:
             monkeypatch.setattr(module, name, _STAND_INS[name])
     monkeypatch.setattr(torch.Tensor, "data_ptr", recorded_data_ptr)
-    monkeypatch.setattr(backend.Kernel, "__call__", launch)
+    monkeypatch.setattr(backend.Kernel, "on", lambda kernel, device, blocks: partial(launch, kernel, blocks))
     monkeypatch.setattr(backend, "multiprocessors", lambda device: multiprocessors)
     return launched
 

@@ -20,6 +20,7 @@ from tests.calibration.support import PUBLIC, arguments
         ("plain", "positive_weight", lambda _: -1.0, ValueError),
         ("plain", "positive_weight", lambda _: math.nan, ValueError),
         ("plain", "positive_weight", lambda _: "1", TypeError),
+        ("plain", "positive_weight", lambda _: [1.0], TypeError),
         ("plain", "upper_bound", lambda _: 0.0, ValueError),
         ("plain", "upper_bound", lambda _: math.inf, ValueError),
         ("by_feature", "segment_lengths", lambda t: t[1:], ValueError),
@@ -36,6 +37,7 @@ from tests.calibration.support import PUBLIC, arguments
 )
 def test_a_wrong_argument_is_named(variant, name, spoil, error):
     named = arguments(variant)
+    PUBLIC[variant](**named)  # a plan made for right arguments must not let wrong ones by
     with pytest.raises(error, match=name):
         PUBLIC[variant](**named | {name: spoil(named[name])})
 
@@ -46,6 +48,8 @@ def test_a_logit_that_requires_a_gradient_is_fine_where_none_is_recorded():
     named["logit"].requires_grad_()
     with torch.no_grad():
         torch.testing.assert_close(PUBLIC["plain"](**named), expected)
+    with pytest.raises(ValueError, match="gradient"):
+        PUBLIC["plain"](**named)
 
 
 def test_another_kind_of_device_is_refused():

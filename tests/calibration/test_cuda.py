@@ -13,14 +13,11 @@ FORMS = [(variant, dtype, *WIDE) for variant in PUBLIC for dtype in DTYPES]
 FORMS += [(variant, torch.float16, *NARROW) for variant in SEGMENTED]
 KERNELS = [
     *(cuda._direct(*form) for form in FORMS),
-    *(cuda._stream(*form, False) for form in FORMS),
-    *(cuda._stream(*form, True) for form in FORMS if form[0] == "plain"),
-    *(
-        cuda._prepare(*choices)
-        for choices in [(False, torch.int64), (True, torch.int64), (True, torch.int32)]
-    ),
+    *(cuda._stream_plain(dtype) for dtype in DTYPES),
+    *(cuda._stream_segmented(*form) for form in FORMS if form[0] != "plain"),
+    *(cuda._prepare(lengths) for lengths in (torch.int64, torch.int32)),
 ]
-SIZES = [5000, 1_100_003]
+SIZES = [5000, 2_200_003]
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
@@ -47,7 +44,7 @@ def test_gives_the_same_bits_as_the_cpu(variant, logits):
 @pytest.mark.parametrize("logits", SIZES)
 @pytest.mark.parametrize("variant", PUBLIC)
 def test_a_captured_graph_replays_on_new_values(variant, logits):
-    named, fresh = (arguments(variant, "cuda", logits=logits, seed=seed) for seed in (0, 1))
+    named, fresh = (arguments(variant, "cuda", logits=logits + 1, seed=seed) for seed in (0, 1))
     cuda._direct.cache_clear()  # so that loading the kernel happens under capture too
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -1,8 +1,10 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 
+from ops.backend.plans import planned
 from tests.calibration.support import PUBLIC, arguments, assert_right
 
 pytest.importorskip("numba_cuda")
@@ -13,6 +15,8 @@ from tests.backend import emulator
 @pytest.fixture
 def launched(monkeypatch):
     monkeypatch.setattr(api, "kernels_for", lambda family, device: cuda)
+    for variant in PUBLIC:  # so that no plan is shared with the tests of the real kernels
+        monkeypatch.setattr(api, f"_{variant}", planned(partial(api._plan, variant), api._BATCHED))
     return emulator.install(monkeypatch, [arithmetic, cuda], multiprocessors=1)
 
 
@@ -34,13 +38,13 @@ def test_the_single_launch_is_right_and_in_bounds(variant, launched):
 
 @pytest.mark.parametrize(
     ("variant", "bins", "launches"),
-    [("plain", 50, 1), ("plain", 200, 2), ("plain", 9000, 1), ("by_feature", 9000, 2), ("generic", 50, 2)],
+    [("plain", 50, 1), ("plain", 5000, 1), ("by_feature", 9000, 2), ("generic", 50, 2)],
 )
 def test_streaming_is_right_and_in_bounds(variant, bins, launches, launched, monkeypatch):
-    for name, value in {"MOST_DIRECT_PLAIN": 0, "MOST_DIRECT_SEGMENTED": 0, "SHARED_RATES": 100}.items():
+    for name, value in {"MOST_DIRECT_PLAIN": 0, "MOST_DIRECT_SEGMENTED": 0}.items():
         monkeypatch.setattr(cuda, name, value)
-    # Enough for every warp to take a whole step and part of another.
-    logits = cuda.STREAM_BLOCKS_PER_SM * cuda.STREAM_THREADS * cuda.ROWS + 45
+    # Enough for warps to take a whole step and part of another.
+    logits = cuda.PLAIN_THREADS * cuda.ROWS + 45
     assert_right(variant, awkward(variant, logits, bins))
     assert len(launched) == launches
     assert "stream" in launched[-1]

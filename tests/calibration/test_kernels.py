@@ -10,7 +10,7 @@ from ops.calibration import bench, reference, torch_form
 from tests.calibration.support import DTYPES, PUBLIC, SEGMENTED, arguments, assert_right
 
 # Past the sizes at which the CPU starts threads and the GPU streams.
-LARGE = 1_100_003
+LARGE = 2_100_003
 SIZES = [300, LARGE]
 SPECIAL_LOGITS = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-7, 37.0, -88.5, -89.0, -800.0, 6e4, -6e4]
 
@@ -19,7 +19,7 @@ SPECIAL_LOGITS = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-7, 37.0, -88.5, -
 @pytest.mark.parametrize("variant", PUBLIC)
 @settings(max_examples=25)
 @given(
-    logits=st.integers(0, 1100) | st.sampled_from([16_385, 65_536, 65_537, 70_001]),
+    logits=st.integers(0, 1100) | st.sampled_from([16_385, 32_768, 32_769, 70_001]),
     bins=st.integers(1, 200) | st.sampled_from([49, 98, 5000, 7001]),
     segments=st.integers(0, 9),
     positive_weight=st.sampled_from([0.0, 0.4, 1.0, 30.0]),
@@ -48,7 +48,7 @@ def test_matches_the_reference(
         torch.testing.assert_close(named[name], value, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("bins", [5000, 7001, 2 * LARGE])
+@pytest.mark.parametrize("bins", [5000, 7001, LARGE + 9])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("variant", PUBLIC)
 def test_large_inputs_match_the_reference_with_tables_of_any_size(variant, dtype, bins, device):
@@ -135,7 +135,7 @@ def test_unsorted_boundaries_still_give_a_bin_of_the_right_histogram(logits, dev
     assert torch.equal(PUBLIC["generic"](**named)[1] // 50, histograms)
 
 
-@pytest.mark.parametrize("logits", [600, 2 * LARGE])
+@pytest.mark.parametrize("logits", [600, LARGE + 1])
 @pytest.mark.parametrize("variant", PUBLIC)
 def test_strided_and_misaligned_tensors_work(variant, logits, device):
     named = arguments(variant, device, torch.float16, logits)

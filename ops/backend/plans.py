@@ -1,0 +1,91 @@
+"""Checks a call once, and repeats it cheaply.
+
+A small operator's time is mostly Python's: each look at a tensor costs a tenth of a microsecond. So a public
+function works out a plan from its arguments, and later calls with arguments of the same kind reuse it.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+# Sets of scalars that a function remembers, and kinds of tensors for each.
+MOST_SCALARS = 256
+MOST_KINDS = 16
+# What `torch.compile` checks tensors and allocates them with.
+guards: Any = torch._C._dynamo.guards
+
+Result = TypeVar("Result")
+Plan = Callable[..., Result]
+
+
+def planned(
+    make: Callable[..., Plan[Result]], batched: Collection[int] = ()
+) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Result]:
+    """Turns `make(tensors, *scalars)` into a function of `(tensors, scalars)`.
+
+    `make` checks the arguments and returns a function of the tensors, which is given them in row-major order.
+    That may rely on the scalars and on each tensor's dtype, device and shape, but for the first size of the
+    tensors at the positions in `batched`. It must keep no tensor.
+    """
+    known: dict[tuple[Any, ...], Sequence[tuple[Callable[..., bool], Plan[Result]]]] = {}
+
+    def call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Result:
+        try:
+            kinds = known.get(scalars, ())
+        except TypeError:  # a scalar that has no hash: `make` will say which, if it minds
+            return _on_copies(make(tensors, *scalars), *tensors)
+        for fits, plan in kinds:
+            if fits(*tensors):
+                return plan(*tensors)
+
+        plan = make(tensors, *scalars)
+        if any(tensor.stride() != _row_major(tensor.shape) for tensor in tensors):
+            plan = functools.partial(_on_copies, plan)
+        # Whether a tensor may require a gradient depends on the caller's mode, which can change.
+        if not any(tensor.requires_grad for tensor in tensors):
+            if len(known) >= MOST_SCALARS:
+                known.clear()
+            known[scalars] = [(_guard(tensors, batched), plan), *kinds[: MOST_KINDS - 1]]
+        return plan(*tensors)
+
+    return call
+
+
+def allocator(dtype: torch.dtype, device: torch.device, *inner: int) -> Callable[[int], Tensor]:
+    """Returns a function of `rows` that does what `torch.empty((rows, *inner))` would, in half its time."""
+    strides, index = _row_major((1, *inner)), device.index
+    if device.type == "cpu":
+        on_cpu = guards._empty_strided_cpu
+        return lambda rows: on_cpu((rows, *inner), strides, dtype)
+    on_current, current = guards._empty_strided_cuda, torch._C._cuda_getDevice
+
+    def allocate(rows: int) -> Any:
+        shape = (rows, *inner) if inner else (rows,)
+        if current() == index:
+            return on_current(shape, strides, dtype)
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return allocate
+
+
+def _guard(tensors: Sequence[Tensor], batched: Collection[int]) -> Any:
+    sizes = [
+        [None if place in batched and axis == 0 else size for axis, size in enumerate(tensor.shape)]
+        for place, tensor in enumerate(tensors)
+    ]
+    strides = [list(tensor.stride()) for tensor in tensors]
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def _on_copies(plan: Plan[Result], *tensors: Tensor) -> Result:
+    return plan(*(tensor.contiguous() for tensor in tensors))
