@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import pickle
+import struct
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ops.backend.cache import Entry
-from ops.backend.layout import Definition, packing
+from ops.backend.layout import Definition, field_codes
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -46,7 +47,7 @@ class Kernel:
         name = self._compiled.fndesc.llvm_cfunc_wrapper_name
         self._address = self._compiled.library.get_pointer_to_function(name)
         self._run = _ENTRY_POINT(self._address)
-        self._pack = packing(records).pack
+        self._pack = struct.Struct(field_codes(records)).pack
 
     def __call__(self, parts: int, *fields: float) -> None:
         block = self._pack(*fields)

@@ -15,12 +15,13 @@ import torch
 
 from ops.backend import cuda_compile, driver
 from ops.backend.cache import Entry, kernel_name
-from ops.backend.layout import Definition, packing
+from ops.backend.layout import Definition, field_codes
 
 OLDEST_CAPABILITY = (8, 0)
 
-# CUlaunchConfig: grid and block (three each), shared bytes, padding, stream, attributes and their count.
-_LAUNCH_CONFIG = "I" + "II" + "III" + "I" + "4x" + "N" + "16x"
+# CUlaunchConfig: grid and block (three each) and shared bytes; then the stream; then no attributes.
+_GEOMETRY = struct.Struct("7I4x")
+_LAUNCH_CONFIG = f"{_GEOMETRY.size}sN16x"
 # The keys of a launch's `extra` list, by which all arguments go as one block.
 _BLOCK_ADDRESS, _BLOCK_SIZE = 1, 2
 
@@ -35,9 +36,8 @@ class Kernel:
         self._builder, self._choices = builder, choices
         self._threads, self._resident = threads, resident
         self._definition = builder(*choices)
-        layout = packing(self._definition.records, _LAUNCH_CONFIG)
-        self._pack_into = layout.pack_into
-        self._block = _ArgumentBlock(layout.size)
+        self._codes = field_codes(self._definition.records)
+        self._block = _ArgumentBlock(struct.calcsize(_LAUNCH_CONFIG + self._codes))
         self._functions: dict[int, ctypes.c_void_p] = {}
 
     def compile(self, capability: tuple[int, int]) -> cuda_compile.Code:
@@ -51,10 +51,14 @@ class Kernel:
             entry.write(cubin)
         return cubin
 
-    def on(self, device: int, blocks: int) -> Callable[..., None]:
-        """Returns a function that launches the kernel with the fields of its records, in order."""
+    def on(self, device: int, blocks: int, *last_fields: float) -> Callable[..., None]:
+        """Returns a function that launches the kernel, given the fields that come before `last_fields`."""
         function = self._functions.get(device) or self._load(device)
-        pack_into, block, threads, start = self._pack_into, self._block, self._threads, driver.launch()
+        split = len(self._codes) - len(last_fields)
+        geometry = _GEOMETRY.pack(blocks, 1, 1, self._threads, 1, 1, 0)
+        last = struct.pack(self._codes[split:], *last_fields)
+        pack_into = _packer(f"{_LAUNCH_CONFIG}{self._codes[:split]}{len(last)}s")
+        block, start = self._block, driver.launch()
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
         def launch(*fields: float) -> None:
@@ -63,7 +67,7 @@ class Kernel:
                     driver.bind_context(device)
                     return launch(*fields)
             memory, config, extra = block.parts
-            pack_into(memory, 0, blocks, 1, 1, threads, 1, 1, 0, current_stream(device), *fields)
+            pack_into(memory, 0, geometry, current_stream(device), *fields, last)
             if status := start(config, function, None, extra):
                 if status == driver.INVALID_CONTEXT:  # a thread that has yet to call CUDA's runtime has none
                     driver.bind_context(device)
@@ -101,6 +105,11 @@ def kernel(threads: int, resident: int = 1) -> Callable[[Callable[..., Definitio
 @functools.cache
 def multiprocessors(device: int) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@functools.cache
+def _packer(codes: str) -> Callable[..., None]:
+    return struct.Struct(codes).pack_into
 
 
 class _ArgumentBlock(threading.local):

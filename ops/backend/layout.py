@@ -4,7 +4,6 @@ A kernel takes named tuples whose fields are pointers, int64 and float64. The ho
 address, so a call packs plain numbers into 8-byte slots and no dispatcher looks at any tensor.
 """
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -50,7 +49,6 @@ def record(fields: Any, **pointers: torch.dtype) -> Any:
     return types.NamedTuple(members, fields)
 
 
-def packing(records: Sequence[Any], header: str = "") -> struct.Struct:
-    """Lays out the fields of `records` end to end, after the `struct` codes in `header`."""
-    codes = ["d" if member == types.float64 else "n" for members in records for member in members]
-    return struct.Struct(header + "".join(codes))
+def field_codes(records: Sequence[Any]) -> str:
+    """The `struct` codes of the fields of `records`, end to end."""
+    return "".join("d" if member == types.float64 else "n" for members in records for member in members)

@@ -16,6 +16,7 @@ MOST_SCALARS = 256
 MOST_KINDS = 16
 # What `torch.compile` checks tensors and allocates them with.
 guards: Any = torch._C._dynamo.guards
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build has none
 
 Result = TypeVar("Result")
 Plan = Callable[..., Result]
@@ -28,18 +29,19 @@ def planned(
 
     `make` checks the arguments and returns a function of the tensors, which is given them in row-major order.
     That may rely on the scalars and on each tensor's dtype, device and shape, but for the first size of the
-    tensors at the positions in `batched`. It must keep no tensor.
+    tensors at the positions in `batched`. It must keep no tensor. It runs with the first tensor's device
+    current.
     """
-    known: dict[tuple[Any, ...], Sequence[tuple[Callable[..., bool], Plan[Result]]]] = {}
+    known: dict[tuple[Any, ...], Sequence[tuple[Callable[..., bool], int, Plan[Result]]]] = {}
 
     def call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Result:
         try:
             kinds = known.get(scalars, ())
         except TypeError:  # a scalar that has no hash: `make` will say which, if it minds
-            return _on_copies(make(tensors, *scalars), *tensors)
-        for fits, plan in kinds:
+            return _on_its_device(functools.partial(_on_copies, make(tensors, *scalars)), tensors)
+        for fits, gpu, plan in kinds:
             if fits(*tensors):
-                return plan(*tensors)
+                return plan(*tensors) if gpu < 0 or gpu == _current_gpu() else _on_its_device(plan, tensors)
 
         plan = make(tensors, *scalars)
         if any(tensor.stride() != _row_major(tensor.shape) for tensor in tensors):
@@ -48,27 +50,24 @@ def planned(
         if not any(tensor.requires_grad for tensor in tensors):
             if len(known) >= MOST_SCALARS:
                 known.clear()
-            known[scalars] = [(_guard(tensors, batched), plan), *kinds[: MOST_KINDS - 1]]
-        return plan(*tensors)
+            known[scalars] = [
+                (_guard(tensors, batched), tensors[0].get_device(), plan),
+                *kinds[: MOST_KINDS - 1],
+            ]
+        return _on_its_device(plan, tensors)
 
     return call
 
 
-def allocator(dtype: torch.dtype, device: torch.device, *inner: int) -> Callable[[int], Tensor]:
-    """Returns a function of `rows` that does what `torch.empty((rows, *inner))` would, in half its time."""
-    strides, index = _row_major((1, *inner)), device.index
-    if device.type == "cpu":
-        on_cpu = guards._empty_strided_cpu
-        return lambda rows: on_cpu((rows, *inner), strides, dtype)
-    on_current, current = guards._empty_strided_cuda, torch._C._cuda_getDevice
-
-    def allocate(rows: int) -> Any:
-        shape = (rows, *inner) if inner else (rows,)
-        if current() == index:
-            return on_current(shape, strides, dtype)
-        return torch.empty(shape, dtype=dtype, device=device)
-
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`torch.empty_strided(size, stride, dtype)` at half the cost, for use while `device` is current."""
+    allocate: Callable[..., Tensor] = getattr(guards, f"_empty_strided_{device.type}")
     return allocate
+
+
+def _on_its_device(plan: Plan[Result], tensors: tuple[Tensor, ...]) -> Result:
+    with torch.cuda.device(tensors[0].get_device()):  # -1, for the CPU, changes nothing
+        return plan(*tensors)
 
 
 def _guard(tensors: Sequence[Tensor], batched: Collection[int]) -> Any:

@@ -133,8 +133,9 @@ def _plan(
 
     shift, step = _shift(positive_weight), _width(lower_bound, upper_bound) / num_bins
     after, weight = real("bin_ctr_in_use_after", in_use_after), real("bin_ctr_weight_value", weight)
-    new_prediction, new_bin_ids = allocator(logit.dtype, device), allocator(torch.int64, device)
-    launcher = functools.lru_cache(_MOST_COUNTS)(functools.partial(kernels.launcher, form, entries, device))
+    settings = num_segments, num_bins, shift, step, 1.0 / step, after, weight
+    launcher = functools.lru_cache(_MOST_COUNTS)(functools.partial(kernels.launcher, form, device, settings))
+    empty, dtype, int64 = allocator(device), logit.dtype, torch.int64
 
     def run(
         logit: Tensor,
@@ -151,14 +152,13 @@ def _plan(
                 raise ValueError(f"segment_lengths has {lengths.numel()} entries for {count} logits")
             if num_values > _MOST_ENTRIES:
                 raise ValueError(f"segment_value may have at most {_MOST_ENTRIES} entries, not {num_values}")
-        prediction, bin_ids = new_prediction(count) if flat else torch.empty_like(logit), new_bin_ids(count)
+        prediction = empty((count,), (1,), dtype) if flat else torch.empty_like(logit)
+        bin_ids = empty((count,), (1,), int64)
         if count:
-            # The fields of `Problem`.
             launcher(count)(
                 prediction.data_ptr(), bin_ids.data_ptr(), logit.data_ptr(),
                 examples.data_ptr(), positives.data_ptr(),
-                values_at, lengths_at, 0 if boundaries is None else boundaries.data_ptr(),
-                count, num_values, num_segments, num_bins, shift, step, 1.0 / step, after, weight,
+                values_at, lengths_at, 0 if boundaries is None else boundaries.data_ptr(), num_values,
             )  # fmt: skip
         return prediction, bin_ids
 

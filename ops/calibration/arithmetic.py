@@ -10,6 +10,8 @@ from ops.backend.layout import Pointer, helper, record
 
 # What a kernel is specialised on: the variant, and the dtypes of the logits, lengths and segment values.
 Form: TypeAlias = tuple[str, torch.dtype, torch.dtype, torch.dtype]
+# The fields of `Problem` from `num_segments` on, which do not change from batch to batch.
+Settings: TypeAlias = tuple[Any, ...]
 
 
 class Problem(NamedTuple):
@@ -21,8 +23,8 @@ class Problem(NamedTuple):
     values: Pointer
     lengths: Pointer
     boundaries: Pointer
-    logits: int
     num_values: int
+    logits: int
     num_segments: int
     num_bins: int
     shift: float  # ln(positive_weight)

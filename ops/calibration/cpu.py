@@ -1,8 +1,7 @@
 """CPU kernels."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from numba import float32, float64, int32, int64
@@ -15,6 +14,7 @@ from ops.backend.memory import advance, local_array
 from ops.calibration.arithmetic import (
     Form,
     Problem,
+    Settings,
     cell_of,
     owned_values,
     predict,
@@ -45,13 +45,13 @@ _SCRATCH = record(Scratch, rates=torch.float64, totals=torch.int64, guide=torch.
 _NO_SCRATCH = Scratch(0, 0, 0, 0, 0)
 
 
-def launcher(form: Form, entries: int, device: torch.device, count: int) -> Callable[..., None]:
-    """Returns a function of the fields of `Problem`."""
-    return functools.partial(_launch, form, count, entries)
+def launcher(form: Form, device: torch.device, settings: Settings, count: int) -> Callable[..., None]:
+    """Returns a function of the fields of `Problem` up to `num_values`."""
+    return lambda *fields: _launch(form, Problem._make((*fields, count, *settings)))
 
 
-def _launch(form: Form, count: int, entries: int, *fields: Any) -> None:
-    task, variant = Problem._make(fields), form[0]
+def _launch(form: Form, task: Problem) -> None:
+    variant, count, entries = form[0], task.logits, (task.num_segments + 1) * task.num_bins
     parts = cpu.count_parts(count, GRAIN)
     num_rates = entries if count >= LOGITS_PER_RATE * entries else 0
     # With few logits, building a guide would cost more than the steps that it saves.

@@ -1,6 +1,5 @@
 """CUDA kernels: a thread for each logit of a small problem, and resident blocks that stream a large one."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from ops.backend.warp import WARP, capped_scan, capped_sum, from_lane, lane_inde
 from ops.calibration.arithmetic import (
     Form,
     Problem,
+    Settings,
     cell_of,
     owned_values,
     predict,
@@ -65,23 +65,24 @@ _SCRATCH = record(
 )
 
 
-def launcher(form: Form, entries: int, device: torch.device, count: int) -> Callable[..., None]:
-    """Returns a function of the fields of `Problem`."""
+def launcher(form: Form, device: torch.device, settings: Settings, count: int) -> Callable[..., None]:
+    """Returns a function of the fields of `Problem` up to `num_values`."""
+    gpu, num_bins = device.index, settings[1]
     if form[0] != "plain" and count > MOST_DIRECT_SEGMENTED:
-        return functools.partial(_launch_segmented, form, count, entries, device)
-    if form[0] == "plain" and count > MOST_DIRECT_PLAIN and entries <= SHARED_RATES:
-        return _stream_plain(form[1]).on(device.index, backend.multiprocessors(device.index))
-    return _direct(*form).on(device.index, -(-count // DIRECT_THREADS))
+        return lambda *fields: _launch_segmented(form, device, Problem._make((*fields, count, *settings)))
+    if form[0] == "plain" and count > MOST_DIRECT_PLAIN and num_bins <= SHARED_RATES:
+        return _stream_plain(form[1]).on(gpu, backend.multiprocessors(gpu), count, *settings)
+    return _direct(*form).on(gpu, -(-count // DIRECT_THREADS), count, *settings)
 
 
-def _launch_segmented(form: Form, count: int, entries: int, device: torch.device, *fields: Any) -> None:
+def _launch_segmented(form: Form, device: torch.device, task: Problem) -> None:
+    count, entries = task.logits, (task.num_segments + 1) * task.num_bins
     warps_per_block = STREAM_THREADS // WARP
     resident_warps = backend.multiprocessors(device.index) * STREAM_BLOCKS_PER_SM * warps_per_block
     span = -(-count // (resident_warps * STEP)) * STEP
     blocks = -(-count // (span * warps_per_block))
     num_rates = entries if entries <= count else 0
-    num_bins = Problem._make(fields).num_bins
-    cells = min(CELLS_PER_BIN * num_bins, count, MOST_CELLS) if form[0] == "generic" else 0
+    cells = min(CELLS_PER_BIN * task.num_bins, count, MOST_CELLS) if form[0] == "generic" else 0
 
     guide = 8 * num_rates
     totals = guide + 4 * (cells + 1)
@@ -89,8 +90,8 @@ def _launch_segmented(form: Form, count: int, entries: int, device: torch.device
     memory = torch.empty(short_lengths + count, dtype=torch.uint8, device=device)
     base = memory.data_ptr()
     scratch = Scratch(base, base + guide, base + totals, base + short_lengths, num_rates, cells, span)
-    _prepare(form[2]).on(device.index, blocks)(*fields, *scratch)
-    _stream_segmented(*form).on(device.index, blocks)(*fields, *scratch)
+    _prepare(form[2]).on(device.index, blocks)(*task, *scratch)
+    _stream_segmented(*form).on(device.index, blocks)(*task, *scratch)
 
 
 @backend.kernel(DIRECT_THREADS)

@@ -10,7 +10,6 @@ import struct
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -113,11 +112,14 @@ def install(monkeypatch, modules, multiprocessors):
         for block in reversed(range(blocks)):
             _run_block(lambda: body(*args), block, blocks, kernel._threads)
 
+    def on(kernel, device, blocks, *last_fields):
+        return lambda *fields: launch(kernel, blocks, *fields, *last_fields)
+
     for module in (warp, *modules):
         for name in vars(module).keys() & _STAND_INS:
             monkeypatch.setattr(module, name, _STAND_INS[name])
     monkeypatch.setattr(torch.Tensor, "data_ptr", recorded_data_ptr)
-    monkeypatch.setattr(backend.Kernel, "on", lambda kernel, device, blocks: partial(launch, kernel, blocks))
+    monkeypatch.setattr(backend.Kernel, "on", on)
     monkeypatch.setattr(backend, "multiprocessors", lambda device: multiprocessors)
     return launched
 

@@ -61,8 +61,13 @@ def test_other_scalars_get_a_plan_of_their_own_and_the_plans_are_bounded(scaled,
     assert made == [1, 2, 3, 1]
 
 
-@pytest.mark.parametrize("shape", [(0,), (3, 0, 2), (2, 3, 4)])
-def test_an_allocator_gives_what_empty_gives(shape, device):
-    like = torch.empty(shape, dtype=torch.float16, device=device)
-    new = plans.allocator(like.dtype, like.device, *shape[1:])(shape[0])
-    assert (new.shape, new.stride(), new.dtype, new.device) == (shape, like.stride(), like.dtype, like.device)
+def test_a_plan_allocates_on_the_device_of_its_tensors(device):
+    def make(tensors):
+        empty = plans.allocator(tensors[0].device)
+        return lambda x: empty((2, 3), (3, 1), torch.half)
+
+    call = plans.planned(make)
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    for place in 2 * (gpus if device.type == "cuda" else ["cpu"]):
+        new = call((torch.ones(1, device=place),), ())
+        assert (new.shape, new.dtype, new.device) == ((2, 3), torch.half, torch.device(place))
