@@ -92,14 +92,17 @@ def profiler(bench: Bench) -> Iterator[Finding]:
     floor = json.loads((bench.folder / "profiled" / "run.json").read_text())["ceilings"][bench.device][
         "floor_us"
     ]
-    gaps = rows["time_us"] - _truth(rows)
-    within = gaps.abs() <= 0.03 * _truth(rows) + floor
-    measured = (
-        f"{within.sum()} of {len(rows)}; {gaps.min():+.1f} to {gaps.max():+.1f} µs, floor {floor:.1f} µs"
-    )
-    rested = (rows["time_us"] - floor) / _truth(rows, "rested_us")
-    measured += f"; less the floor, at most {rested.max() - 1:+.1%} over the profiler's time on a rested GPU"
-    yield Finding("time_us is the profiler's within 3% and the floor", measured, bool(within.all()))
+    # A GPU at its power limit changes speed from one pass to the next, which the second claim is free of.
+    for claim, times in (
+        ("time_us", rows["time_us"]),
+        ("on the same calls, the clock", _truth(rows, "events_us")),
+    ):
+        gaps = times - _truth(rows)
+        within = gaps.abs() <= 0.03 * _truth(rows) + floor
+        measured = (
+            f"{within.sum()} of {len(rows)}; {gaps.min():+.1f} to {gaps.max():+.1f} µs, floor {floor:.1f} µs"
+        )
+        yield Finding(f"{claim} is the profiler's within 3% and the floor", measured, bool(within.all()))
 
 
 def throughput(bench: Bench) -> Iterator[Finding]:

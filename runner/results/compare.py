@@ -5,7 +5,7 @@ import json
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import mpmath
 
@@ -18,6 +18,8 @@ from runner.results.rows import CASE, KEY, NOT_FAILED, Row
 GROSS = 1.5
 # The chance that noise alone makes any row slower, and the most that any one row may have of it.
 FALSE_ALARMS, FALSE_ALARMS_EACH = 0.025, 0.01
+# Controls that make a row's repeats differ this many times as much are moved by something that it is not.
+UNFOLLOWED = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Change:
     low: float | None = None
     high: float | None = None
     drift: float | None = None  # the same ratio for the controls
+    controls_ignored: bool = False
 
     @property
     def row(self) -> Row:
@@ -141,19 +144,38 @@ def _judge(
 ) -> Change:
     # A control was timed in the same worker, so each repeat is set against that repeat's controls.
     controls = [pair for pair in controls if list(map(len, pair)) == list(map(len, costs))]
-    before, after, drift = *costs, None
-    if controls:
-        # Centring each control first lets the median over controls of different sizes mean something.
-        centred = [[[x - statistics.median(pair[0]) for x in side] for side in pair] for pair in controls]
-        levels = [
-            [statistics.median(column) for column in zip(*side, strict=True)]
-            for side in zip(*centred, strict=True)
-        ]
-        before, after = (
-            [x - level for x, level in zip(*both, strict=True)] for both in zip(costs, levels, strict=True)
-        )
-        drift = math.exp(statistics.median(levels[1]) - statistics.median(levels[0]))
+    alone = _weigh(old, new, gated, *costs, threshold, alpha, exact)
+    if not controls:
+        return alone
+    # Centring each control first lets the median over controls of different sizes mean something.
+    centred = [[[x - statistics.median(pair[0]) for x in side] for side in pair] for pair in controls]
+    levels = [
+        [statistics.median(column) for column in zip(*side, strict=True)]
+        for side in zip(*centred, strict=True)
+    ]
+    before, after = (
+        [x - level for x, level in zip(*both, strict=True)] for both in zip(costs, levels, strict=True)
+    )
+    controlled = _weigh(old, new, gated, before, after, threshold, alpha, exact)
+    if controlled.verdict == "unsure" and _spread(before, after) > UNFOLLOWED * _spread(*costs):
+        return replace(alone, controls_ignored=True)
+    return replace(controlled, drift=math.exp(statistics.median(levels[1]) - statistics.median(levels[0])))
 
+
+def _spread(*sides: list[float]) -> float:
+    return math.sqrt(sum(map(statistics.pvariance, sides)))
+
+
+def _weigh(
+    old: Row,
+    new: Row,
+    gated: bool,
+    before: list[float],
+    after: list[float],
+    threshold: float,
+    alpha: float,
+    exact: bool,
+) -> Change:
     change, margin = _difference(before, after, alpha)
     margin = 0.0 if exact else margin
     limit, gross = math.log1p(threshold), math.log(GROSS)
@@ -166,7 +188,7 @@ def _judge(
     low, high = (
         (None, None) if margin is None else (math.exp(change - margin), math.exp(min(change + margin, 700)))
     )
-    return Change(old, new, verdict, gated, math.exp(change), low, high, drift)
+    return Change(old, new, verdict, gated, math.exp(change), low, high)
 
 
 def _difference(before: list[float], after: list[float], alpha: float) -> tuple[float, float | None]:

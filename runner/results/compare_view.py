@@ -55,7 +55,10 @@ def as_json(comparison: Comparison) -> str:
 
     rows = [
         {column: change.row[column] for column in KEY}
-        | {name: getattr(change, name) for name in ("verdict", "gated", "ratio", "low", "high", "drift")}
+        | {
+            name: getattr(change, name)
+            for name in ("verdict", "gated", "ratio", "low", "high", "drift", "controls_ignored")
+        }
         | {"fails": comparison.fails(change), "old": side(change.old), "new": side(change.new)}
         for change in comparison.changes
     ]
@@ -87,6 +90,8 @@ def _closing(comparison: Comparison, lines: list[tuple[Change, list[str]]]) -> l
         closing.append(
             f"The controls, in brackets, moved by {span}; that is taken out of the other rows' cost."
         )
+    if alone := sum(change.controls_ignored for change, _ in lines):
+        closing.append(f"Rows judged without the controls, which varied far more than they did: {alone}.")
     counts = collections.Counter(change.verdict for change, _ in lines if change.gated)
     outcome = "FAILED" if any(map(comparison.fails, comparison.changes)) else "Passed"
     summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())

@@ -60,6 +60,10 @@ class Clock(abc.ABC):
     def as_graph(self, work: Work) -> Work:
         return work
 
+    def is_shared(self) -> bool:
+        """Whether another process is known to be using the device."""
+        return False
+
     def warnings(self) -> list[str]:
         """Why times that have just been taken may not be trusted."""
         return []

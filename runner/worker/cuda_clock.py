@@ -123,16 +123,20 @@ class CudaClock(Clock):
 
         return replay
 
+    def is_shared(self) -> bool:
+        return len(self._ask_nvml("nvmlDeviceGetComputeRunningProcesses") or ()) > 1
+
     def warnings(self) -> list[str]:
-        found = []
+        throttled = (self._ask_nvml("nvmlDeviceGetCurrentClocksThrottleReasons") or 0) & THROTTLED
+        found = ["the GPU was throttled by its power or heat limit"] if throttled else []
+        return [*found, "another process was using the GPU"] if self.is_shared() else found
+
+    def _ask_nvml(self, function: str) -> Any:
         if self._nvml:
             nvml, handle = self._nvml
             with contextlib.suppress(nvml.NVMLError):
-                if nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) & THROTTLED:
-                    found.append("the GPU was throttled by its power or heat limit")
-                if len(nvml.nvmlDeviceGetComputeRunningProcesses(handle)) > 1:
-                    found.append("another process was using the GPU")
-        return found
+                return getattr(nvml, function)(handle)
+        return None
 
     def _held_time(self, subject: Subject, cold: bool) -> float:
         for _ in range(3):

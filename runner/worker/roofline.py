@@ -31,15 +31,16 @@ def ceilings(clock: Clock, threads: int, matrix_dtype: torch.dtype | None) -> di
         torch.__version__,
     )
     found = {
-        "copy_gb_per_s": _kept(machine, "copy", lambda: _copy_rate(clock) / 1e9),
-        "floor_us": _kept(machine, "floor", lambda: _floor(clock) * 1e6),
+        "copy_gb_per_s": _kept(clock, machine, "copy", lambda: _copy_rate(clock) / 1e9),
+        "floor_us": _kept(clock, machine, "floor", lambda: _floor(clock) * 1e6),
         "cache_bytes": clock.cache_bytes,
     }
     if matrix_dtype:
         # A CPU without 16-bit arithmetic does such work fastest in float32.
         dtypes = {matrix_dtype, torch.promote_types(matrix_dtype, torch.float32)}
         rates = [
-            _kept(machine, str(dtype), functools.partial(_matrix_rate, clock, dtype)) for dtype in dtypes
+            _kept(clock, machine, str(dtype), functools.partial(_matrix_rate, clock, dtype))
+            for dtype in dtypes
         ]
         found["tflop_per_s"] = max(rates) / 1e12
     return found
@@ -48,7 +49,7 @@ def ceilings(clock: Clock, threads: int, matrix_dtype: torch.dtype | None) -> di
 _known: dict[str, float] = {}
 
 
-def _kept(machine: object, name: str, measure: Callable[[], float]) -> float:
+def _kept(clock: Clock, machine: object, name: str, measure: Callable[[], float]) -> float:
     key = hashlib.sha256(repr((machine, name)).encode()).hexdigest()[:20]
     if key not in _known:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsweep"
@@ -57,9 +58,10 @@ def _kept(machine: object, name: str, measure: Callable[[], float]) -> float:
             _known[key] = float(json.loads(path.read_text())[name])
         except (OSError, ValueError, KeyError):
             _known[key] = measure()
-            with contextlib.suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(json.dumps({"machine": machine, name: _known[key]}))
+            if not clock.is_shared():  # a figure that another process spoilt must not outlive this run
+                with contextlib.suppress(OSError):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_text(json.dumps({"machine": machine, name: _known[key]}))
     return _known[key]
 
 

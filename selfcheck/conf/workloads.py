@@ -74,8 +74,8 @@ def kernel(case: Any, x: torch.Tensor) -> Work:
 
 def profiled_truth(case: Any) -> dict[str, float]:
     x = torch.randn(case.shape.n, case.shape.n, dtype=case.dtype, device=case.device)
-    work = kernel(case, x)
-    return {"rested_us": _profiled_us(work), "true_us": _profiled_under_load_us(work, case.device)}
+    true_us, events_us = _profiled_under_load_us(kernel(case, x), case.device)
+    return {"true_us": true_us, "events_us": events_us}
 
 
 def slower(case: Any, logit: torch.Tensor, *rest: Any) -> Callable[[], Any]:
@@ -139,12 +139,11 @@ def _profiled_us(work: Work, calls: int = 15) -> float:
     return statistics.median(totals)
 
 
-def _profiled_under_load_us(work: Work, device: torch.device) -> float:
-    """The same while the GPU is as busy as the runner keeps it, since its clock falls as its power rises."""
+def _profiled_under_load_us(work: Work, device: torch.device) -> tuple[float, float]:
+    """The same during the runner's own rounds, and what the runner's clock read for those very calls."""
     sample = _sampler(work, device)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(ROUNDS):
-            sample()
+        events_us = statistics.median(sample() for _ in range(ROUNDS)) * 1e6
     kernels = sorted(
         (event for event in profile.events() or [] if event.device_type.name == "CUDA"),
         key=lambda event: event.time_range.start,
@@ -158,4 +157,4 @@ def _profiled_under_load_us(work: Work, device: torch.device) -> float:
         elif stretches and "FillFunctor" not in event.name:
             stretches[-1].append(event.device_time)
     fewest = min(len(times) for times in stretches if times)
-    return statistics.median(sum(times) for times in stretches if len(times) == fewest)
+    return statistics.median(sum(times) for times in stretches if len(times) == fewest), events_us

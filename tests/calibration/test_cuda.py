@@ -41,6 +41,7 @@ def test_gives_the_same_bits_as_the_cpu(variant, logits):
 
 
 @pytest.mark.gpu
+@pytest.mark.pooled
 @pytest.mark.parametrize("logits", SIZES)
 @pytest.mark.parametrize("variant", PUBLIC)
 def test_a_captured_graph_replays_on_new_values(variant, logits):
@@ -57,6 +58,7 @@ def test_a_captured_graph_replays_on_new_values(variant, logits):
 
 
 @pytest.mark.gpu
+@pytest.mark.pooled
 @pytest.mark.parametrize("logits", SIZES)
 def test_runs_on_the_callers_stream_without_waiting(logits):
     named = arguments("generic", "cuda", logits=logits)
@@ -76,6 +78,7 @@ def test_runs_on_the_callers_stream_without_waiting(logits):
 
 
 @pytest.mark.gpu
+@pytest.mark.pooled
 @pytest.mark.parametrize("variant", ["plain", "generic"])
 def test_more_than_2_to_the_31_logits_work(variant):
     if torch.cuda.mem_get_info()[0] < 45 * 2**30:

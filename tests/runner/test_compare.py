@@ -100,6 +100,14 @@ def test_controls_take_the_machines_drift_out(compare):
     assert (hidden.code, verdicts(hidden)["mine"]) == (1, "slower")
 
 
+def test_a_control_that_jumps_about_by_itself_does_not_hide_a_regression(compare):
+    old, wild = [row("mine"), row("control", 500)], row("control", 500, [1, 5.7, 1.01, 6, 1])
+    slower = compare(old, [row("mine", 125), wild], "--impl=mine")
+    assert slower.code == 1
+    assert "judged without the controls" in slower.out
+    assert verdicts(compare(old, [row("mine"), wild], "--impl=mine", "--format=json"))["mine"] == "same"
+
+
 def test_another_metric_can_be_judged(compare):
     outcome = compare([row("a", spread=None)], [row("a", 110, None)], "--metric=peak_bytes", "--format=json")
     assert verdicts(outcome) == {"a": "slower"}
