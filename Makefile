@@ -21,7 +21,7 @@ BASELINE ?= outputs/baseline.json
 IMPL ?= $(if $(filter regress,$(SWEEP)),numba)
 COMPARE_ARGS ?=
 
-.PHONY: help run test lint sanitize smoke hbc baseline regress selfcheck clean
+.PHONY: help run test lint sanitize smoke hbc embeddings merge baseline regress selfcheck clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -51,6 +51,12 @@ smoke: $(FOR_RUNNING) ## Run every op and variant at its smallest size
 
 hbc: $(FOR_RUNNING) ## Measure the calibration figures of docs/performance.md
 	$(PYTHON) -m runner sweep=hbc $(ARGS)
+
+embeddings: $(FOR_RUNNING) ## Measure the embedding figures of docs/performance.md
+	$(PYTHON) -m runner sweep=embeddings $(ARGS)
+
+merge: $(FOR_RUNNING) ## Run the sweep of FBGEMM's merge benchmark
+	$(PYTHON) -m runner sweep=merge $(ARGS)
 
 # Measures SWEEP into a new folder, and leaves the folder's name in $$out.
 MEASURE = mkdir -p outputs && out=$$(mktemp -d outputs/$@_$$(date +%F_%H-%M-%S)_XXX) && \

@@ -34,7 +34,9 @@ def multirun(command: Command, session: Session, catalog: Catalog) -> None:
     except _Abort as abort:
         raise UsageError(*abort.args) from None
     except OSError as error:  # Hydra writes multirun.yaml
-        raise UsageError(f"cannot write {error.filename or session.run.folder}: {error.strerror}") from None
+        raise UsageError(
+            f"cannot write {error.filename or session.run.folder}: {error.strerror or error}"
+        ) from None
     finally:
         _local.clear()
 

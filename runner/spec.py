@@ -75,3 +75,4 @@ class CaseSpec:
     seed: int
     repeat: int
     settings: dict[str, Any]  # threads, cache mode and whatever else tells this case's rows from another's
+    matrix: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
 """Compiled kernels on disk.
 
 Numba's own cache looks only at the file that defines a kernel, so it serves old code after a helper is
-edited. An entry here is keyed on every source file of the kernel's folder and of the backend.
+edited. An entry here is keyed on every source file of the kernel's family and of the backend.
 """
 
 import contextlib
@@ -19,12 +19,17 @@ from pathlib import Path
 import numba
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_OPS = Path(__file__).parents[1]
 
 
 def kernel_name(builder: Callable[..., object], choices: tuple[object, ...]) -> str:
     """Names one specialisation, in letters that suit a file and a linker symbol."""
-    words = [builder.__module__, builder.__name__, *map(str, choices)]
+    words = [builder.__module__, builder.__name__, *map(_word, choices)]
     return re.sub(r"\W+", "_", "_".join(words).replace("torch.", ""))
+
+
+def _word(choice: object) -> str:
+    return "_".join(map(_word, choice)) if isinstance(choice, tuple) else str(choice)
 
 
 class Entry:
@@ -72,7 +77,9 @@ def _folder() -> Path:
 
 @functools.cache
 def _hash_sources(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for file in sorted(folder.glob("*.py")):
+    digest, files = hashlib.sha256(), folder.glob("*.py")
+    if _OPS in folder.parents:  # the parts of a family share their arithmetic
+        files = (_OPS / folder.relative_to(_OPS).parts[0]).rglob("*.py")
+    for file in sorted(files):
         digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -1,11 +1,11 @@
 """What a family's benchmark functions expect of the case that they are given."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
 import torch
 
-from ops.backend.checks import missing_for_cuda
+from ops.backend.checks import Choice, missing_for_cuda, one_of
 
 
 class Case(Protocol):
@@ -14,6 +14,11 @@ class Case(Protocol):
     dtype: torch.dtype
     device: torch.device
     seed: int
+
+
+def chosen(case: Case, field: str, choices: Collection[Choice]) -> Choice:
+    """A field of the shape that must be one of `choices`."""
+    return one_of(f"shape.{field}", case.shape[field], choices)
 
 
 def skip_without_compiler(case: Case) -> str | None:

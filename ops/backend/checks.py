@@ -5,22 +5,28 @@ import importlib.util
 import numbers
 from collections.abc import Collection
 from types import ModuleType
+from typing import TypeVar
 
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int64, torch.int32)
 
+Choice = TypeVar("Choice")
+
 CUDA_INSTALL_HINT = "pip install 'numba-cuda[cu13]' (opsweep's `cuda` extra)"
 
 
 def dense(
-    name: str, tensor: torch.Tensor, dtypes: Collection[torch.dtype], device: torch.device | None = None
+    name: str,
+    tensor: torch.Tensor,
+    dtypes: Collection[torch.dtype] | None,
+    device: torch.device | None = None,
 ) -> torch.Tensor:
     """Returns `tensor` if a kernel that has no backward pass can take it."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dtype not in dtypes:
+    if dtypes is not None and tensor.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {device}")
@@ -45,6 +51,15 @@ def real(name: str, value: float) -> float:
     if value != value:
         raise ValueError(f"{name} must not be NaN")
     return float(value)
+
+
+def one_of(name: str, value: Choice, choices: Collection[Choice]) -> Choice:
+    """Words match in any case."""
+    given = value.lower() if isinstance(value, str) else value
+    for choice in choices:
+        if isinstance(given, type(choice) | numbers.Integral) and given == choice:
+            return choice
+    raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 
 
 @functools.cache

@@ -1,31 +1,49 @@
-"""The few calls of CUDA's driver that launching needs.
+"""The few calls of CUDA's driver that launches and copies need.
 
 They go through ctypes, which passes a launch's arguments as they are. `cuda.bindings` converts each one, and
 its search for functions newer than the driver shows up as errors in compute-sanitizer.
 """
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
 
 INVALID_CONTEXT = 201
+MOST_PITCH = 2**31 - 1
+# One end of a CUDA_MEMCPY2D: x and y, the kind of memory, a host address, an address, an array and the pitch.
+_END = "16xI4x8xN8xN"
+_COPY_2D = struct.Struct(f"{_END}{_END}NN")
+_UNIFIED_MEMORY = 4
 
 
 def load(cubin: bytes, name: str, device: int) -> ctypes.c_void_p:
     """The kernel called `name` in `cubin`."""
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
-    library = _library()
-    check(library.cuCtxPushCurrent_v2(_primary_context(device)), f"selecting cuda:{device}")
-    try:
+    with _context(device) as library:
         check(library.cuModuleLoadData(ctypes.byref(module), cubin), f"loading {name}")
         check(library.cuModuleGetFunction(ctypes.byref(function), module, name.encode()), f"finding {name}")
-    finally:
-        library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
     return function
 
 
 def launch() -> Callable[..., int]:
     return _library().cuLaunchKernelEx
+
+
+def copy(source: int, target: int, size: int, stream: int, device: int) -> None:
+    """Queues a copy between any two kinds of memory on a stream of `device`."""
+    with _context(device) as library:
+        check(library.cuMemcpyAsync(*map(ctypes.c_size_t, (target, source, size, stream))), "copying")
+
+
+def copy_rows(
+    source: tuple[int, int], target: tuple[int, int], width: int, rows: int, stream: int, device: int
+) -> None:
+    """Like `copy`, for rows of `width` bytes. Each end is an address and a pitch in bytes."""
+    request = _COPY_2D.pack(_UNIFIED_MEMORY, *source, _UNIFIED_MEMORY, *target, width, rows)
+    with _context(device) as library:
+        check(library.cuMemcpy2DAsync_v2(request, ctypes.c_size_t(stream)), "copying rows")
 
 
 def bind_context(device: int) -> None:
@@ -37,6 +55,16 @@ def check(status: int, doing: str) -> None:
         name = ctypes.c_char_p()
         _library().cuGetErrorName(status, ctypes.byref(name))
         raise RuntimeError(f"CUDA error while {doing}: {name.value.decode() if name.value else status}")
+
+
+@contextlib.contextmanager
+def _context(device: int) -> Iterator[ctypes.CDLL]:
+    library = _library()
+    check(library.cuCtxPushCurrent_v2(_primary_context(device)), f"selecting cuda:{device}")
+    try:
+        yield library
+    finally:
+        library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
 
 @functools.cache

@@ -20,15 +20,7 @@ def widen(_: Any, stored: Any) -> Any:
     """The value of a stored float: float32 for the 16-bit formats, otherwise itself."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if stored == BFLOAT16_BITS:
-            return _call(context, builder, _from_bfloat16, signature, args)
-        if stored != FLOAT16_BITS:
-            return args[0]
-        if _on_cuda(builder):
-            return builder.asm(ir.FunctionType(_F32, [_I16]), "cvt.f32.f16 $0, $1;", "=f,h", args, False)
-        if _converts_half(context):
-            return builder.fpext(builder.bitcast(args[0], ir.HalfType()), _F32)
-        return _call(context, builder, _from_float16, signature, args)
+        return args[0] if isinstance(stored, types.Float) else widened(context, builder, stored, args[0])
 
     return (stored if isinstance(stored, types.Float) else float32)(stored), generate
 
@@ -41,14 +33,7 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if isinstance(stored, types.Float):
             return context.cast(builder, args[0], value, stored)
-        single = context.cast(builder, args[0], value, float32)
-        if _on_cuda(builder):
-            instruction = f"cvt.rn.{'f16' if stored == FLOAT16_BITS else 'bf16'}.f32 $0, $1;"
-            return builder.asm(ir.FunctionType(_I16, [_F32]), instruction, "=h,f", [single], False)
-        if stored == FLOAT16_BITS and _converts_half(context):
-            return builder.bitcast(builder.fptrunc(single, ir.HalfType()), _I16)
-        in_software = _to_float16 if stored == FLOAT16_BITS else _to_bfloat16
-        return _call(context, builder, in_software, types.uint16(float32), [single])
+        return narrowed(context, builder, stored, context.cast(builder, args[0], value, float32))
 
     return stored(value, like), generate
 
@@ -56,7 +41,7 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded once, in the type of `a`."""
-    return a(a, a, a), lambda context, builder, signature, args: _math(builder, "fma", *args)
+    return a(a, a, a), lambda context, builder, signature, args: real_function(builder, "fma", *args)
 
 
 @intrinsic
@@ -64,14 +49,14 @@ def ceil_within(_: Any, value: Any, most: Any) -> Any:
     """Rounds a float64 up to an int32 from 1 to `most`. NaN gives 1."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if _on_cuda(builder):
+        if on_cuda(builder):
             # The conversion saturates, and takes NaN to no more than 0.
             code = "{ .reg .s32 n; cvt.rpi.s32.f64 n, $1; max.s32 n, n, 1; min.s32 $0, n, $2; }"
             return builder.asm(ir.FunctionType(_I32, [_F64, _I32]), code, "=r,d,r", args, False)
         value, last = args[0], builder.sitofp(args[1], _F64)
         value = builder.select(builder.fcmp_ordered(">", value, _F64(1)), value, _F64(1))
         value = builder.select(builder.fcmp_ordered("<", value, last), value, last)
-        return builder.fptosi(_math(builder, "ceil", value), _I32)
+        return builder.fptosi(real_function(builder, "ceil", value), _I32)
 
     return int32(float64, int32), generate
 
@@ -82,7 +67,7 @@ def inverse_of_one_plus(_: Any, value: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         x = builder.fadd(_F64(1), context.cast(builder, args[0], value, float64))
-        if not _on_cuda(builder) or value == float64:
+        if not on_cuda(builder) or value == float64:
             return builder.fdiv(_F64(1), x)
         # Division branches for a subnormal result, which keeps a thread's divisions from overlapping. A
         # float32 cannot lead to one, and two refinements of the hardware's estimate round as division does.
@@ -90,10 +75,12 @@ def inverse_of_one_plus(_: Any, value: Any) -> Any:
         estimate = builder.asm(
             ir.FunctionType(_F64, [_F64]), "rcp.approx.ftz.f64 $0, $1;", "=d,d", [x], False
         )
-        error = _math(builder, "fma", minus_x, estimate, _F64(1))
-        estimate = _math(builder, "fma", estimate, _math(builder, "fma", error, error, error), estimate)
-        error = _math(builder, "fma", minus_x, estimate, _F64(1))
-        estimate = _math(builder, "fma", estimate, error, estimate)
+        error = real_function(builder, "fma", minus_x, estimate, _F64(1))
+        estimate = real_function(
+            builder, "fma", estimate, real_function(builder, "fma", error, error, error), estimate
+        )
+        error = real_function(builder, "fma", minus_x, estimate, _F64(1))
+        estimate = real_function(builder, "fma", estimate, error, estimate)
         return builder.select(builder.fcmp_ordered("==", args[0], _F32(math.inf)), _F64(0), estimate)
 
     return float64(value), generate
@@ -110,6 +97,24 @@ def bits_of(_: Any, value: Any) -> Any:
 @intrinsic
 def float32_from(_: Any, bits: Any) -> Any:
     return float32(uint32), lambda context, builder, signature, args: builder.bitcast(args[0], _F32)
+
+
+@intrinsic
+def half_from(_: Any, bits: Any) -> Any:
+    """The value of the float16 in the low half of `bits`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return widened(context, builder, FLOAT16_BITS, args[0])
+
+    return float32(types.uint16), generate
+
+
+@intrinsic
+def half_bits(_: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return narrowed(context, builder, FLOAT16_BITS, args[0])
+
+    return types.uint16(float32), generate
 
 
 @intrinsic
@@ -133,24 +138,50 @@ def exp(_: Any, x: Any) -> Any:
 
         # value = k * ln 2 + r. Adding `shifter` rounds k to an integer in the sum's lowest bits.
         shifter = real(1.5 * 2**fraction_bits + bias - 1)
-        shifted = _math(builder, "fma", value, real(1 / math.log(2)), shifter)
+        shifted = real_function(builder, "fma", value, real(1 / math.log(2)), shifter)
         k = builder.fsub(shifted, shifter)
-        r = _math(builder, "fma", k, real(-ln2_rest), _math(builder, "fma", k, real(-ln2), value))
+        r = real_function(
+            builder, "fma", k, real(-ln2_rest), real_function(builder, "fma", k, real(-ln2), value)
+        )
 
         # The series is doubled and 2^k halved, since 2^k alone may overflow where the product does not.
         series = real(2 / math.factorial(degree))
         for power in reversed(range(degree)):
-            series = _math(builder, "fma", series, r, real(2 / math.factorial(power)))
+            series = real_function(builder, "fma", series, r, real(2 / math.factorial(power)))
         scale = builder.shl(builder.bitcast(shifted, integer), integer(fraction_bits))
         return builder.fmul(series, builder.bitcast(scale, real))
 
     return x(x), generate
 
 
-def _math(builder: Any, name: str, *args: Any) -> Any:
+def widened(context: Any, builder: Any, stored: Any, bits: Any) -> Any:
+    """Generates the float32 of a 16-bit float."""
+    if stored == BFLOAT16_BITS:
+        return _call(context, builder, _from_bfloat16, float32(stored), [bits])
+    if on_cuda(builder):
+        return builder.asm(ir.FunctionType(_F32, [_I16]), "cvt.f32.f16 $0, $1;", "=f,h", [bits], False)
+    if converts_half(context):
+        return builder.fpext(builder.bitcast(bits, ir.HalfType()), _F32)
+    return _call(context, builder, _from_float16, float32(stored), [bits])
+
+
+def narrowed(context: Any, builder: Any, stored: Any, single: Any) -> Any:
+    """Generates the 16-bit float of a float32."""
+    if on_cuda(builder):
+        instruction = f"cvt.rn.{'f16' if stored == FLOAT16_BITS else 'bf16'}.f32 $0, $1;"
+        return builder.asm(ir.FunctionType(_I16, [_F32]), instruction, "=h,f", [single], False)
+    if stored == FLOAT16_BITS and converts_half(context):
+        return builder.bitcast(builder.fptrunc(single, ir.HalfType()), _I16)
+    in_software = _to_float16 if stored == FLOAT16_BITS else _to_bfloat16
+    return _call(context, builder, in_software, types.uint16(float32), [single])
+
+
+def real_function(builder: Any, name: str, *args: Any) -> Any:
     real = args[0].type
     kind = ir.FunctionType(real, [real] * len(args))
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{real.intrinsic_name}")
+    vector = isinstance(real, ir.VectorType)
+    suffix = f"v{real.count}{real.element.intrinsic_name}" if vector else real.intrinsic_name
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.{suffix}")
     return builder.call(function, args)
 
 
@@ -158,11 +189,11 @@ def _call(context: Any, builder: Any, function: Callable[..., Any], signature: A
     return context.compile_internal(builder, function, signature, args)
 
 
-def _on_cuda(builder: Any) -> bool:
+def on_cuda(builder: Any) -> bool:
     return bool(builder.module.triple.startswith("nvptx"))
 
 
-def _converts_half(context: Any) -> bool:
+def converts_half(context: Any) -> bool:
     """Without the instructions LLVM calls a library function that is not there, and the process dies."""
     features = context.codegen().magic_tuple()[2].split(",")
     return "+f16c" in features or platform.machine() in ("aarch64", "arm64")

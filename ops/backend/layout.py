@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from numba import types
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
 
 # Inside a kernel, something to index. On the host, an address. In a `Definition`, a Numba type.
 Pointer: TypeAlias = Any
@@ -30,6 +30,13 @@ _ELEMENTS = {
 
 # Marks a module-level function that CPU and CUDA kernels may both call.
 helper = register_jitable(forceinline=True)
+
+
+def specialised(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `helper` that is compiled for each value of its constant arguments, so that it can pass them on."""
+    options = {"forceinline": True}
+    overload(function, jit_options=options, strict=False, prefer_literal=True)(lambda *args: function)
+    return function
 
 
 class Definition(NamedTuple):

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ops.backend.layout import Pointer, helper
@@ -23,6 +25,19 @@ def use_widest_vectors(_: Any) -> Any:
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')
 
     return types.void(), generate
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Starts moving `pointer[index]` into L2. The address need not be valid."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        word, address = ir.IntType(32), builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, word(0), word(2), word(1)])  # to read, into L2, as data
+
+    return types.void(pointer, types.int64), generate
 
 
 @helper

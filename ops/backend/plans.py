@@ -23,14 +23,14 @@ Plan = Callable[..., Result]
 
 
 def planned(
-    make: Callable[..., Plan[Result]], batched: Collection[int] = ()
+    make: Callable[..., Plan[Result]], batched: Collection[int] = (), strided: bool = False
 ) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Result]:
     """Turns `make(tensors, *scalars)` into a function of `(tensors, scalars)`.
 
     `make` checks the arguments and returns a function of the tensors, which is given them in row-major order.
     That may rely on the scalars and on each tensor's dtype, device and shape, but for the first size of the
     tensors at the positions in `batched`. It must keep no tensor. It runs with the first tensor's device
-    current.
+    current. With `strided`, it is given the tensors as they are, and may rely on their strides too.
     """
     known: dict[tuple[Any, ...], Sequence[tuple[Callable[..., bool], int, Plan[Result]]]] = {}
 
@@ -44,7 +44,7 @@ def planned(
                 return plan(*tensors) if gpu < 0 or gpu == _current_gpu() else _on_its_device(plan, tensors)
 
         plan = make(tensors, *scalars)
-        if any(tensor.stride() != _row_major(tensor.shape) for tensor in tensors):
+        if not strided and any(tensor.stride() != _row_major(tensor.shape) for tensor in tensors):
             plan = functools.partial(_on_copies, plan)
         # Whether a tensor may require a gradient depends on the caller's mode, which can change.
         if not any(tensor.requires_grad for tensor in tensors):

@@ -1,4 +1,4 @@
-"""Intrinsics for CUDA kernels alone: shuffles, scans and cache hints."""
+"""Intrinsics for CUDA kernels alone: shuffles, scans, shared memory and cache hints."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import cuda, int32, types, uint32
 from numba.extending import intrinsic
 
+from ops.backend.floats import bits_of, float32_from
 from ops.backend.layout import helper
 
 WARP = 32
@@ -48,6 +49,60 @@ def capped_scan(_: Any, value: Any, cap: Any) -> Any:
 def capped_sum(value: int, cap: int) -> Any:
     """The whole warp's sum, under the terms of `capped_scan`."""
     return from_lane(capped_scan(value, cap), WARP - 1)
+
+
+@helper
+def running_max(value: int) -> Any:
+    """The largest uint32 of this lane and the lower ones. The whole warp must call it."""
+    largest = uint32(value)
+    for step in range(5):
+        largest = max(largest, from_lane(largest, max(lane_index() - (1 << step), 0)))
+    return largest
+
+
+@helper
+def group_extremes(low: float, high: float, lanes: int) -> Any:
+    """The least `low` and the greatest `high` of each group of `lanes`, a power of two.
+
+    Both are float32, and neither is NaN. The whole warp must call it.
+    """
+    distance = uint32(lanes >> 1)
+    while distance:
+        other = lane_index() ^ distance
+        low = min(low, float32_from(from_lane(bits_of(low), other)))
+        high = max(high, float32_from(from_lane(bits_of(high), other)))
+        distance = uint32(distance >> 1)
+    return low, high
+
+
+@intrinsic(prefer_literal=True)
+def shared_array(_: Any, element: Any, length: Any) -> Any:
+    """The pointer to a block's uninitialised array of a constant length, aligned to 16 bytes."""
+    if not isinstance(length, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        item = context.get_data_type(element.dtype)
+        kind, name = ir.ArrayType(item, length.literal_value), builder.module.get_unique_name("shared")
+        array = ir.GlobalVariable(builder.module, kind, name, addrspace=3)
+        array.linkage, array.initializer, array.align = "internal", kind(ir.Undefined), 16
+        return builder.addrspacecast(builder.bitcast(array, item.as_pointer(3)), item.as_pointer())
+
+    return types.CPointer(element.dtype)(element, length), generate
+
+
+@intrinsic
+def settled(_: Any, pointer: Any) -> Any:
+    """The same pointer to global memory, kept in registers: the compiler would redo its sum at every use."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = builder.ptrtoint(args[0], ir.IntType(64))
+        kind = ir.FunctionType(address.type, [address.type])
+        address = builder.asm(kind, "mov.u64 $0, $1;", "=l,l", [address], False)
+        in_global = builder.inttoptr(address, context.get_data_type(pointer.dtype).as_pointer(1))
+        return builder.addrspacecast(in_global, args[0].type)
+
+    return pointer(pointer), generate
 
 
 @helper

@@ -43,7 +43,13 @@ _VARIANT_KEYS = _IMPL_KEYS | {
     "backward": (bool,),
     "baseline": (str,),
 }
-_OP_KEYS = _VARIANT_KEYS | {"name": (str,), "dtypes": (list, str), "fields": (dict,), "variants": (dict,)}
+_OP_KEYS = _VARIANT_KEYS | {
+    "name": (str,),
+    "dtypes": (list, str),
+    "fields": (dict,),
+    "variants": (dict,),
+    "matrix": (list,),
+}
 _NAMES = ("description", "baseline", "name", "dtypes")
 _WORDS = {
     str: "text",
@@ -76,6 +82,7 @@ class Op:
     dtypes: tuple[str, ...]
     fields: dict[str, Any] | None  # every shape field with its default, if the op declares them
     variants: tuple[Variant, ...]
+    matrix: tuple[str, ...]  # the two shape fields over which its rows are shown, if any
 
 
 def parse(config: dict[str, Any], catalog: Catalog) -> Op:
@@ -91,9 +98,12 @@ def parse(config: dict[str, Any], catalog: Catalog) -> Op:
         if top.get("baseline", next(iter(names))) not in names:
             raise unknown("baseline", top["baseline"], sorted(names))
         dtypes = tuple(catalog.resolve("dtype", str(name)) for name in as_list(top.get("dtypes") or "float"))
+        matrix = tuple(map(str, top.get("matrix", ())))
+        if "matrix" in top and not len(matrix) == len(set(matrix)) == 2:
+            raise UsageError("matrix must name two shape fields: one for its rows and one for its columns")
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from None
-    return Op(top["name"], file, top.get("description", ""), dtypes, top.get("fields"), variants)
+    return Op(top["name"], file, top.get("description", ""), dtypes, top.get("fields"), variants, matrix)
 
 
 def _variant(name: str, top: dict[str, Any], config: Any, file: Path, catalog: Catalog) -> Variant:

@@ -79,7 +79,7 @@ def plan_job(job: Config, catalog: Catalog) -> list[CaseSpec]:
             cases += [
                 CaseSpec(
                     op.name, op.file, v.name, shape, dtype, device, v.inputs, v.backward, v.baseline,
-                    chosen[v.name], timing, job["seed"], job["repeat"], settings,
+                    chosen[v.name], timing, job["seed"], job["repeat"], settings, op.matrix,
                 )
                 for shape in fields
                 for v in variants
@@ -153,6 +153,9 @@ def _shapes(job: Config, op: ops.Op, variants: list[ops.Variant]) -> list[shapes
     overrides = {name: values for name, values in job["shape_overrides"].items() if name in known}
     counts = {name for variant in variants for name in inputs.count_fields(variant.inputs)}
     counts |= {name for name, default in defaults.items() if type(default) is int and default >= 0}
+
+    for name in set(op.matrix).difference(known):
+        raise unknown("shape field", name, known, f"{op.file}: matrix")
 
     unique = {}
     for written, file in shapes.expand(job["shape"] or {}, overrides):

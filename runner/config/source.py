@@ -87,6 +87,8 @@ class CatalogSource(ConfigSource):
     def _is_made_up(self, group: str, name: str) -> bool:
         if not group.startswith("shape/"):
             return False
+        if group == "shape/None":  # before its jobs, Hydra composes once without the keys that are swept
+            return True
         return name == "all" or (name == "default" and not self._catalog.options(group))
 
 

@@ -1,11 +1,13 @@
 """Turns what the worker found into rows. docs/results.md describes the columns."""
 
+import json
 import math
 import platform
 import statistics
 from typing import Any
 
 from runner import stats
+from runner.config.schema import as_list
 from runner.config.shapes import as_json
 from runner.protocol import Failure, Finished, Timed
 from runner.spec import CaseSpec, Impl
@@ -21,7 +23,7 @@ FIGURES = (
 )  # fmt: skip
 COLUMNS = (
     *KEY, "status", "reason", *FIGURES, "metrics", "notes", "verdict", "baseline", "stopped", "label",
-    "settings", "machine", "hardware",
+    "settings", "machine", "hardware", "matrix",
 )  # fmt: skip
 NOT_FAILED = ("ok", "skipped")
 NOTE_SEPARATOR = "; "
@@ -59,6 +61,7 @@ def of_case(case: CaseSpec, failures: list[Failure], finished: Finished, hardwar
 
     blank = dict.fromkeys(COLUMNS, "") | dict.fromkeys(FIGURES) | {"metrics": "{}"}
     shared = {"settings": as_json(case.settings), "machine": platform.node(), "hardware": hardware}
+    shared["matrix"] = json.dumps(case.matrix) if case.matrix else ""
     return [
         blank | identity(case, impl) | shared | {"label": impl.label} | found[index]
         for index, impl in enumerate(case.impls)
@@ -73,7 +76,11 @@ def _figures(case: CaseSpec, timed: Timed, baseline: Timed, ceilings: dict[str, 
     of_copy = (gb_per_s or 0) / ceilings.get("copy_gb_per_s", math.inf)
     of_matrix = (tflop_per_s or 0) / ceilings.get("tflop_per_s", math.inf)
 
-    notes = list(timed.notes)
+    metrics = {
+        name: value["per_second"] / seconds if isinstance(value, dict) and "per_second" in value else value
+        for name, value in timed.metrics.items()
+    }
+    notes = [*map(str, as_list(metrics.pop("notes", []))), *timed.notes]
     if of_copy > 1:
         warm = case.settings["cache"] == "hot" and (timed.bytes or 0) < 2 * ceilings["cache_bytes"]
         cause = (
@@ -107,7 +114,7 @@ def _figures(case: CaseSpec, timed: Timed, baseline: Timed, ceilings: dict[str, 
         "roof_fraction": max(of_copy, of_matrix) or None,
         "max_error": timed.max_error,
         "peak_bytes": timed.peak_bytes,
-        "metrics": as_json(timed.metrics),
+        "metrics": json.dumps(metrics),
         "notes": NOTE_SEPARATOR.join(notes),
         "baseline": case.impls[baseline.index].label,
         "stopped": timed.stopped,

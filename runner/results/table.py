@@ -8,12 +8,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from runner.results import extras
 from runner.results.rows import CASE, NOT_FAILED, NOTE_SEPARATOR, Row
 from runner.results.text import describe_cases, duration, printable, significant
 
 IMPL_WIDTH = 18  # a time, a speed-up, the marks and the padding
 OTHER_WIDTH = 28  # the least for the case and the roofline
-MOST_NAMED = 3
+MOST_NAMED, MOST_NAMING_WIDTH = 3, 80
 _MARKS = {"winner": "* ", "tie": "= "}
 _STYLES = {"winner": "bold green", "tie": "green"}
 
@@ -29,24 +30,16 @@ def show(frame: pd.DataFrame, console: Console) -> None:
     reasons = list(dict.fromkeys((row["status"], row["reason"]) for row in rows if row["status"] != "ok"))
     numbers = {reason: number for number, reason in enumerate(reasons, 1)}
 
-    sections = _sections(rows)
-    labels = [list(dict.fromkeys(row["label"] for row in section)) for section in sections]
-    columns = min(max(map(len, labels)), max(1, (console.width - OTHER_WIDTH) // IMPL_WIDTH))
-    table = Table(
-        box=box.HORIZONTALS, show_header=False, pad_edge=False, show_edge=False, collapse_padding=True
-    )
-    table.add_column(overflow="fold")
-    for _ in range(columns + 1):
-        table.add_column(justify="right", overflow="fold", min_width=5, max_width=IMPL_WIDTH - 1)
-    for section, names in zip(sections, labels, strict=True):
-        _add_section(table, section, names, columns, numbers)
-    for segments in console.render_lines(table, pad=False):
-        rendered = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-        rendered.rstrip()
-        console.print(rendered)
+    listed = [row for row in rows if not row["matrix"]]
+    main = [_times(listed, console.width, numbers)] if listed else []
+    for table in (*main, *extras.figure_tables(listed), *extras.matrices(rows)):
+        for segments in console.render_lines(table, pad=False):
+            rendered = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            rendered.rstrip()
+            console.print(rendered)
+        console.print()
 
-    console.print()
-    for line in _legend(rows):
+    for line in _legend(listed):
         console.print(Text(line, style="dim"))
     for (status, reason), number in numbers.items():
         whose = _whose([row for row in rows if (row["status"], row["reason"]) == (status, reason)], rows)
@@ -57,6 +50,21 @@ def show(frame: pd.DataFrame, console: Console) -> None:
         _footnote(
             console, "~", f"{note}: {_whose([row for row in rows if note in _notes(row)], rows)}", "yellow"
         )
+
+
+def _times(rows: list[Row], width: int, numbers: dict[tuple[str, str], int]) -> Table:
+    sections = _sections(rows)
+    labels = [list(dict.fromkeys(row["label"] for row in section)) for section in sections]
+    columns = min(max(map(len, labels)), max(1, (width - OTHER_WIDTH) // IMPL_WIDTH))
+    table = Table(
+        box=box.HORIZONTALS, show_header=False, pad_edge=False, show_edge=False, collapse_padding=True
+    )
+    table.add_column(overflow="fold")
+    for _ in range(columns + 1):
+        table.add_column(justify="right", overflow="fold", min_width=5, max_width=IMPL_WIDTH - 1)
+    for section, names in zip(sections, labels, strict=True):
+        _add_section(table, section, names, columns, numbers)
+    return table
 
 
 def _sections(rows: list[Row]) -> list[list[Row]]:
@@ -145,9 +153,12 @@ def _whose(some: list[Row], rows: list[Row]) -> str:
     labels = dict.fromkeys(row["label"] for row in some)
     if len(some) == sum(row["label"] in labels for row in rows) and len(labels) <= MOST_NAMED:
         return ", ".join(labels)
-    if len(some) <= MOST_NAMED:
-        return ", ".join(f"{row['label']} ({row['case']})" if row["case"] else row["label"] for row in some)
-    return f"{len(some)} rows" + (f" of {', '.join(labels)}" if len(labels) <= MOST_NAMED else "")
+    named = ", ".join(f"{row['label']} ({row['case']})" if row["case"] else row["label"] for row in some)
+    if len(some) <= MOST_NAMED and len(named) <= MOST_NAMING_WIDTH:
+        return named
+    return f"{len(some)} row{'s' * (len(some) > 1)}" + (
+        f" of {', '.join(labels)}" if len(labels) <= MOST_NAMED else ""
+    )
 
 
 def _footnote(console: Console, mark: str, text: str, style: str) -> None:

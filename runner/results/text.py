@@ -56,7 +56,12 @@ def describe_cases(rows: Sequence[Row]) -> tuple[str, list[str]]:
 def _traits(row: Row) -> dict[str, str]:
     def pairs(column: str) -> dict[str, str]:
         fields = json.loads(row[column] or "{}")
-        return {f"{column}.{name}": f"{name}={_value(value)}" for name, value in fields.items()}
+        # A switch that is off, or a field with no value, goes without saying.
+        words = {
+            name: "" if value is None or value is False else f"{name}={_value(value)}"
+            for name, value in fields.items()
+        }
+        return {f"{column}.{name}": word for name, word in words.items()}
 
     variant = "" if row["variant"] == "default" else row["variant"]
     head = {"op": row["op"], "variant": variant, "dtype": row["dtype"], "device": row["device"]}
@@ -64,4 +69,6 @@ def _traits(row: Row) -> dict[str, str]:
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_value, value))}]"
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

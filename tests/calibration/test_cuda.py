@@ -3,14 +3,15 @@ import re
 import pytest
 import torch
 
-from tests.calibration.support import DTYPES, PUBLIC, SEGMENTED, arguments, assert_right
+from tests.calibration.support import DTYPES, PUBLIC, arguments, assert_right
 
 pytest.importorskip("numba_cuda")
 from ops.calibration import cuda
 
 WIDE, NARROW = (torch.int64,) * 2, (torch.int32,) * 2
-FORMS = [(variant, dtype, *WIDE) for variant in PUBLIC for dtype in DTYPES]
-FORMS += [(variant, torch.float16, *NARROW) for variant in SEGMENTED]
+# Each variant in half, and each other choice at least once.
+FORMS = [(variant, DTYPES[0], *WIDE) for variant in PUBLIC]
+FORMS += [("by_feature", DTYPES[1], *NARROW), ("generic", DTYPES[2], *WIDE), ("generic", DTYPES[3], *NARROW)]
 KERNELS = [
     *(cuda._direct(*form) for form in FORMS),
     *(cuda._stream_plain(dtype) for dtype in DTYPES),

@@ -8,8 +8,8 @@ from ops.backend.plans import planned
 from tests.calibration.support import PUBLIC, arguments, assert_right
 
 pytest.importorskip("numba_cuda")
-from ops.calibration import api, arithmetic, cuda
-from tests.backend import emulator
+from ops.calibration import api, cuda
+from tests import emulator
 
 
 @pytest.fixture
@@ -17,12 +17,11 @@ def launched(monkeypatch):
     monkeypatch.setattr(api, "kernels_for", lambda family, device: cuda)
     for variant in PUBLIC:  # so that no plan is shared with the tests of the real kernels
         monkeypatch.setattr(api, f"_{variant}", planned(partial(api._plan, variant), api._BATCHED))
-    return emulator.install(monkeypatch, [arithmetic, cuda], multiprocessors=1)
+    return emulator.install(monkeypatch)
 
 
 def awkward(variant, logits, bins):
-    named = arguments(variant, logits=logits, bins=bins, segments=2)
-    named["bin_num_examples"] += 1  # Python raises where a GPU divides by zero
+    named = arguments(variant, dtype=torch.float16, logits=logits, bins=bins, segments=2)
     named["logit"][:3] = torch.tensor([math.nan, math.inf, -math.inf])
     if variant != "plain":
         named["segment_lengths"][[40, 41, 90, -30]] = torch.tensor([255, -3, 300, 2**40])
@@ -41,10 +40,23 @@ def test_the_single_launch_is_right_and_in_bounds(variant, launched):
     [("plain", 50, 1), ("plain", 5000, 1), ("by_feature", 9000, 2), ("generic", 50, 2)],
 )
 def test_streaming_is_right_and_in_bounds(variant, bins, launches, launched, monkeypatch):
-    for name, value in {"MOST_DIRECT_PLAIN": 0, "MOST_DIRECT_SEGMENTED": 0}.items():
-        monkeypatch.setattr(cuda, name, value)
+    for name in ("MOST_DIRECT_PLAIN", "MOST_DIRECT_SEGMENTED"):
+        monkeypatch.setattr(cuda, name, 0)
     # Enough for warps to take a whole step and part of another.
-    logits = cuda.PLAIN_THREADS * cuda.ROWS + 45
-    assert_right(variant, awkward(variant, logits, bins))
+    assert_right(variant, awkward(variant, cuda.PLAIN_THREADS * cuda.ROWS + 45, bins))
     assert len(launched) == launches
     assert "stream" in launched[-1]
+
+
+def test_the_emulator_notices_an_access_out_of_bounds_or_misaligned(launched):
+    logit, ids, table = (
+        torch.zeros(9, dtype=torch.float16),
+        torch.zeros(9, dtype=torch.int64),
+        torch.ones(1).double(),
+    )
+    addresses = [tensor.data_ptr() for tensor in (logit, ids, logit, table, table)]
+    kernel = cuda._direct("plain", torch.float16, torch.int64, torch.int64)
+    for shift, count, words in ((0, 10, "out of bounds"), (4, 1, "misaligned")):
+        launch = kernel.on(0, 1, 0, 0, 0, 0, count, 0, 1, *[1.0] * 5)
+        with pytest.raises(AssertionError, match=words):
+            launch(addresses[0], addresses[1] + shift, *addresses[2:])

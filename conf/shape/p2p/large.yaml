@@ -1,0 +1,4 @@
+megabytes: 1000
+grid:
+  src: [host, 0, 1, 2, 3, 4, 5, 6, 7]
+  dst: [host, 0, 1, 2, 3, 4, 5, 6, 7]

@@ -1,0 +1,1 @@
+"""Embedding bags over many quantised tables."""

@@ -1,0 +1,196 @@
+"""The public module and the checks of its tables."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ops.backend.checks import dense, integer, one_of
+from ops.embeddings.bags import layout
+from ops.embeddings.bags.layout import MOST_ROWS, WEIGHT_BITS, Table
+from ops.embeddings.bags.lookup import Options, look_up
+from ops.embeddings.quantize.layout import DTYPES, MOST_DIM
+
+_TYPE_NAMES = {bits: name for name, bits in WEIGHT_BITS.items()}
+# Rows that `from_float` converts at a time, which bounds its temporary memory.
+_CONVERTED_ROWS = 1 << 14
+
+
+class TableBatchedEmbeddingBag(torch.nn.Module):
+    """Pools bags of rows from many tables in one call, for inference.
+
+    `tables` are uint8 rows in FBGEMM's layout, with any padding, and are copied. `weight_types` are "int8",
+    "int4", "int2", "fp16" or "fp32". `pooling` is "sum" or "mean". With `output_dtype=torch.uint8` each
+    pooled row is quantised to `output_bits`, 8 or 4, as `quantize_tables` would.
+
+    An index of -1 is a pruned row. Any other outside its table reads row 0, and offsets are made to ascend
+    to the number of indices. `bounds_check="fatal"` raises for either, and waits for the device to do so.
+    "warning" counts them in `bounds_check_warning`, anew at each call, and "ignore" does not. "none" skips
+    the pass over the offsets: bad ones give unspecified sums, but no read is out of bounds.
+    """
+
+    weights: Tensor
+    specs: Tensor
+    bounds_check_warning: Tensor
+
+    def __init__(
+        self,
+        tables: Sequence[Tensor],
+        dims: Sequence[int],
+        weight_types: Sequence[str] | str,
+        pooling: str = "sum",
+        output_dtype: torch.dtype = torch.float16,
+        bounds_check: str = "warning",
+        output_bits: int = 8,
+    ) -> None:
+        super().__init__()
+        described = _describe(tables, dims, _bits(weight_types, len(tables)))
+        quantized = one_of("output_dtype", output_dtype, (*DTYPES, torch.uint8)) == torch.uint8
+        output_bits = one_of("output_bits", output_bits, (8, 4))
+        if output_bits != 8 and not quantized:
+            raise ValueError(f"output_bits={output_bits} needs output_dtype=torch.uint8, not {output_dtype}")
+        self._options = Options(
+            described,
+            one_of("pooling", pooling, ("sum", "mean")),
+            output_dtype,
+            output_bits if quantized else 0,
+            one_of("bounds_check", bounds_check, ("fatal", "warning", "ignore", "none")),
+        )
+        device = tables[0].device
+        size = layout.table_starts(described)[-1]
+        self.register_buffer("weights", torch.zeros(size, dtype=torch.uint8, device=device))
+        # Only for `load_state_dict`, which must not take another module's bytes for ours.
+        self.register_buffer("specs", torch.tensor(described, device=device))
+        self.register_buffer(
+            "bounds_check_warning", torch.zeros(1, dtype=torch.int64, device=device), persistent=False
+        )
+        for ours, given in zip(self.tables, tables, strict=True):
+            ours.copy_(given[:, : ours.shape[1]])
+        self._upload()
+
+    @classmethod
+    def from_float(cls, weights: Sequence[Tensor], weight_types: Sequence[str] | str, **options: Any) -> Self:
+        """Quantises each `[rows, dim]` matrix of `weights` row by row. `options` are the constructor's."""
+        tables = []
+        for number, (matrix, bits) in enumerate(zip(weights, _bits(weight_types, len(weights)), strict=True)):
+            name = f"weights[{number}]"
+            with torch.no_grad():
+                if dense(name, matrix, (*DTYPES, torch.float64)).ndim != 2 or not matrix.numel():
+                    raise ValueError(
+                        f"{name} must be a matrix that is not empty, not of shape {list(matrix.shape)}"
+                    )
+                tables.append(
+                    torch.cat([_as_rows(name, some, bits) for some in matrix.split(_CONVERTED_ROWS)])
+                )
+        return cls(tables, [matrix.shape[1] for matrix in weights], weight_types, **options)
+
+    @property
+    def tables(self) -> list[Tensor]:
+        """Views of each table's rows, without padding."""
+        described = self._options.tables
+        return [
+            self.weights[start : start + table.rows * table.row_bytes].view(table.rows, -1)[
+                :, : table.used_bytes
+            ]
+            for table, start in zip(described, layout.table_starts(described), strict=False)
+        ]
+
+    @property
+    def dims(self) -> list[int]:
+        return [table.dim for table in self._options.tables]
+
+    @property
+    def weight_types(self) -> list[str]:
+        return [_TYPE_NAMES[table.bits] for table in self._options.tables]
+
+    def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
+        """Bag `t * batch + b` is table `t`'s for sample `b`, whose row has the tables side by side."""
+        buffers: Any = self._buffers  # an attribute's look-up would cost a microsecond
+        tensors = buffers["weights"], buffers["bounds_check_warning"], indices, offsets
+        return look_up(
+            tensors if per_sample_weights is None else (*tensors, per_sample_weights), (self._options,)
+        )
+
+    def extra_repr(self) -> str:
+        options = self._options
+        output = f"int{options.output_bits}" if options.output_bits else options.output_dtype
+        return (
+            f"{len(options.tables)} tables of {'/'.join(dict.fromkeys(self.weight_types))}, "
+            f"{sum(self.dims)} columns, pooling={options.pooling}, output={output}, "
+            f"bounds_check={options.bounds_check}"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._upload()
+        return self
+
+    def _upload(self) -> None:
+        """Tells the device of the tables now, so that the first call need not wait for that."""
+        if (device := self.weights.device).type == "cuda":
+            layout.groups(self._options.tables, self._options.fused_bits(device), device)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        stored, ours = state_dict.get(f"{prefix}specs"), [list(table) for table in self._options.tables]
+        if stored is None or stored.tolist() == ours:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+        else:
+            errors = rest[-1]
+            errors.append(
+                f"{prefix}specs: the stored tables' rows, dims and bits are {stored.tolist()}, not {ours}"
+            )
+
+
+def _bits(weight_types: Sequence[str] | str, count: int) -> list[int]:
+    names = [weight_types] * count if isinstance(weight_types, str) else weight_types
+    if len(names) != count:
+        raise ValueError(f"weight_types has {len(names)} entries for {count} tables")
+    return [WEIGHT_BITS[one_of("each of weight_types", name, WEIGHT_BITS)] for name in names]
+
+
+def _describe(tables: Sequence[Tensor], dims: Sequence[int], bits: list[int]) -> tuple[Table, ...]:
+    if not len(tables):
+        raise ValueError("tables must not be empty")
+    if len(dims) != len(tables):
+        raise ValueError(f"dims has {len(dims)} entries for {len(tables)} tables")
+    described = []
+    for number, given in enumerate(tables):
+        name = f"tables[{number}]"
+        dense(name, given, (torch.uint8,), tables[0].device if number else None)
+        if given.ndim != 2 or not 0 < len(given) <= MOST_ROWS:
+            raise ValueError(
+                f"{name} must be a matrix of 1 to {MOST_ROWS} rows, not of shape {list(given.shape)}"
+            )
+        table = Table(len(given), integer(f"dims[{number}]", dims[number], 1), bits[number])
+        if table.dim > MOST_DIM:
+            raise ValueError(f"dims[{number}] may be at most {MOST_DIM}, not {table.dim}")
+        if given.shape[1] < table.used_bytes:
+            raise ValueError(
+                f"{name} has {given.shape[1]} bytes in a row, but {table.dim} {_TYPE_NAMES[table.bits]} "
+                f"weights need {table.used_bytes}"
+            )
+        described.append(table)
+    return tuple(described)
+
+
+def _as_rows(name: str, matrix: Tensor, bits: int) -> Tensor:
+    """FBGEMM's N-bit rule, with the scale and bias moved to the front."""
+    values = matrix.float()
+    if bits > 8:
+        stored = values.to(torch.float16 if bits == 16 else torch.float32).contiguous()
+    else:
+        bias, top = values.amin(1, keepdim=True).half(), values.new_full([1], 2**bits - 1)
+        scale = ((values.amax(1, keepdim=True) - bias) / top).half()
+        stored = torch.cat([scale.masked_fill(scale == 0, 1), bias], 1)
+    if not stored.isfinite().all():
+        raise ValueError(f"{name} has values that are not finite, or are too large for {_TYPE_NAMES[bits]}")
+    if bits > 8:
+        return stored.view(torch.uint8)
+    codes = (
+        ((values - bias) * stored[:, :1].float().reciprocal()).round().clamp(0, 2**bits - 1).to(torch.uint8)
+    )
+    each = 8 // bits
+    codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % each)).unflatten(1, (-1, each))
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
+    return torch.cat([stored.view(torch.uint8), (codes << shifts).sum(2, dtype=torch.uint8)], 1)

@@ -1,0 +1,107 @@
+"""The arguments and the arithmetic that the CPU and CUDA kernels share."""
+
+from typing import Any, NamedTuple
+
+import torch
+from numba import float32, int64, uint64
+
+from ops.backend.layout import Pointer, helper, record
+from ops.backend.memory import advance
+from ops.backend.vectors import muladd, plus
+from ops.embeddings.bags.layout import Entry
+
+PRUNED = -1
+ENTRY_FIELDS = len(Entry._fields)
+
+
+class Form(NamedTuple):
+    """What kernels are specialised on."""
+
+    indices: torch.dtype
+    offsets: torch.dtype
+    output: torch.dtype
+    output_bits: int  # 0 for floats
+
+
+class Lookup(NamedTuple):
+    output: Pointer
+    weights: Pointer
+    indices: Pointer
+    offsets: Pointer
+    sample_weights: Pointer
+    warnings: Pointer
+    num_indices: int
+    batch: int
+    output_width: int
+    weighted: int
+    mean: int
+    counting: int  # whether bad indices are added to `warnings`
+    entries: Pointer
+    num_entries: int
+
+
+class Repair(NamedTuple):
+    offsets: Pointer
+    repaired: Pointer
+    warnings: Pointer
+    num_indices: int
+    bags: int
+    counting: int
+
+
+def lookup_type(form: Form) -> Any:
+    return record(
+        Lookup, output=form.output, weights=torch.uint8, indices=form.indices, offsets=form.offsets,
+        sample_weights=torch.float32, warnings=torch.int64, entries=torch.int64,
+    )  # fmt: skip
+
+
+def repair_type(offsets: torch.dtype) -> Any:
+    return record(Repair, offsets=offsets, repaired=offsets, warnings=torch.int64)
+
+
+@helper
+def entry_at(task: Lookup, place: int) -> Any:
+    fields = advance(task.entries, place * ENTRY_FIELDS)
+    return Entry(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5], fields[6], fields[7])
+
+
+@helper
+def bag_bounds(task: Lookup, entry: Entry, sample: int) -> tuple[int, int]:
+    """Within the indices, whatever the offsets hold."""
+    bag = entry.table * task.batch + sample
+    start = min(max(int64(task.offsets[bag]), 0), task.num_indices)
+    return start, min(max(int64(task.offsets[bag + 1]), start), task.num_indices)
+
+
+@helper
+def is_row(index: int, entry: Entry) -> Any:
+    return uint64(int64(index)) < uint64(entry.rows)
+
+
+@helper
+def add_codes(sums: Any, codes: Any, scale: float, bias: float) -> Any:
+    """FBGEMM's order on the CPU. The scale and the bias already hold the sample's weight."""
+    return muladd(codes, scale, plus(sums, bias))
+
+
+@helper
+def pooling_factor(task: Lookup, length: int) -> Any:
+    return float32(1) / float32(length) if task.mean and length else float32(1)
+
+
+@helper
+def clamped_offset(task: Repair, place: int) -> Any:
+    """Repaired offsets are the running maximum of these."""
+    if place >= task.bags:
+        return task.num_indices
+    return min(max(int64(task.offsets[place]), 0), task.num_indices)
+
+
+@helper
+def is_counted(task: Repair, place: int, repaired: int) -> Any:
+    """Whether this offset adds a warning: each repaired bag gives one, and so does a wrong last offset."""
+    if task.offsets[place] == repaired:
+        return False
+    # The first bag has two offsets of its own, and counts once.
+    return place > 0 or task.bags == 1 or task.offsets[1] == max(clamped_offset(task, 1), repaired)

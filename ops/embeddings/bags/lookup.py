@@ -1,0 +1,122 @@
+"""One call of the module: its argument checks, its bounds modes and its launches."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from ops.backend.checks import INDICES, dense, kernels_for
+from ops.backend.plans import Plan, allocator, planned
+from ops.embeddings.bags import layout
+from ops.embeddings.bags.layout import MOST_INDICES, Table
+from ops.embeddings.quantize.api import quantize_tables
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
+class Options:
+    tables: tuple[Table, ...]
+    pooling: str
+    output_dtype: torch.dtype
+    output_bits: int  # 0 for floats
+    bounds_check: str
+
+    def fused_bits(self, device: torch.device) -> int:
+        """The bits that the kernels themselves write. On a GPU they quantise only rows that fit a block."""
+        split = layout.works_in_chunks(device) and not all(map(layout.fits_a_block, self.tables))
+        return 0 if split else self.output_bits
+
+
+def _plan(tensors: tuple[Tensor, ...], options: Options) -> Plan[Tensor]:
+    from ops.embeddings.bags.arithmetic import Form, Repair  # this loads Numba
+
+    tables, device = options.tables, tensors[0].device
+    kernels = kernels_for("ops.embeddings.bags", device)
+    _check_buffers(tensors[0], tensors[1], tables)
+    names, dtypes = ("indices", "offsets", "per_sample_weights"), (INDICES, INDICES, (torch.float32,))
+    for name, tensor, allowed in zip(names, tensors[2:], dtypes, strict=False):
+        if dense(name, tensor, allowed).device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but the tables are on {device}")
+        if tensor.ndim != 1:
+            raise ValueError(f"{name} must have one dimension, not {tensor.ndim}")
+
+    bits = options.fused_bits(device)
+    unfused = bits != options.output_bits
+    form = Form(tensors[2].dtype, tensors[3].dtype, torch.float32 if unfused else options.output_dtype, bits)
+    groups = layout.groups(tables, bits, device)
+    launch, empty = kernels.launcher(form, device, tables, groups), allocator(device)
+    width, most_batch = (
+        sum(layout.output_widths(tables, bits)),
+        MOST_INDICES // sum(len(g.entries) for g in groups),
+    )
+    repairing, counting = options.bounds_check != "none", options.bounds_check in ("fatal", "warning")
+    switches = len(tensors) == 5, options.pooling == "mean", counting
+
+    def run(
+        weights: Tensor,
+        warnings: Tensor,
+        indices: Tensor,
+        offsets: Tensor,
+        sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        count, bags = indices.numel(), offsets.numel() - 1
+        batch = bags // len(tables)
+        if bags < 0 or bags % len(tables):
+            raise ValueError(f"offsets must have {len(tables)} * batch + 1 entries, not {bags + 1}")
+        if sample_weights is not None and sample_weights.numel() != count:
+            raise ValueError(f"per_sample_weights has {sample_weights.numel()} entries for {count} indices")
+        if count > MOST_INDICES or batch > most_batch:
+            raise ValueError(
+                f"indices and offsets must each have under 2^31 entries, not {count} and {bags + 1}"
+            )
+        if weights.data_ptr() % layout.ROW_ALIGNMENT:
+            raise ValueError(f"the module's weights must be aligned to {layout.ROW_ALIGNMENT} bytes")
+
+        output, used = empty((batch, width), (width, 1), form.output), offsets
+        if repairing:
+            used = empty((bags + 1,), (1,), form.offsets)
+            task = Repair(offsets.data_ptr(), used.data_ptr(), warnings.data_ptr(), count, bags, counting)
+            kernels.repair(form.offsets, device, task)
+        if batch:
+            launch(
+                output.data_ptr(), weights.data_ptr(), indices.data_ptr(), used.data_ptr(),
+                0 if sample_weights is None else sample_weights.data_ptr(), warnings.data_ptr(),
+                count, batch, width, *switches,
+            )  # fmt: skip
+        if options.bounds_check == "fatal" and warnings.item():
+            _refuse(tables, indices, offsets, used)
+        return (
+            quantize_tables(output, [table.dim for table in tables], options.output_bits)
+            if unfused
+            else output
+        )
+
+    return run
+
+
+# Takes the module's weights and warning count, and the indices, offsets and any per-sample weights.
+look_up = planned(_plan, batched=[2, 3, 4])
+
+
+def _check_buffers(weights: Tensor, warnings: Tensor, tables: tuple[Table, ...]) -> None:
+    size = layout.table_starts(tables)[-1]
+    if dense("the module's weights", weights, (torch.uint8,)).numel() != size:
+        raise ValueError(f"the module's weights must be {size} bytes, not {weights.numel()}")
+    if dense("bounds_check_warning", warnings, (torch.int64,), weights.device).numel() != 1:
+        raise ValueError("bounds_check_warning must have one element")
+
+
+def _refuse(tables: tuple[Table, ...], indices: Tensor, offsets: Tensor, repaired: Tensor) -> NoReturn:
+    if (wrong := (offsets != repaired).nonzero()).numel():
+        at = int(wrong[0])
+        raise IndexError(
+            f"offsets[{at}] is {int(offsets[at])}, but offsets must not descend, and must go from 0 or more "
+            f"to the number of indices, {len(indices)}"
+        )
+    bounds = offsets[:: (len(offsets) - 1) // len(tables)].tolist()
+    for number, table in enumerate(tables):
+        own = indices[bounds[number] : bounds[number + 1]]
+        if (wrong := ((own < -1) | (own >= table.rows)).nonzero()).numel():
+            at = bounds[number] + int(wrong[0])
+            raise IndexError(f"indices[{at}] is {int(indices[at])}, but table {number} has {table.rows} rows")
+    raise IndexError("another call of this module, at the same time, had indices or offsets out of bounds")

@@ -1,0 +1,1 @@
+"""Gathering pooled embeddings on one device."""

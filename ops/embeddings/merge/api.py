@@ -1,0 +1,98 @@
+"""The public functions and their argument checks."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from ops.backend.checks import dense, integer, one_of
+from ops.embeddings.merge.transfer import Transfer, deliver
+
+Device: TypeAlias = torch.device | str | int
+Streams: TypeAlias = Sequence[torch.cuda.Stream | None] | None
+
+
+def merge_pooled_embeddings(
+    pooled_embeddings: Sequence[Tensor],
+    uncat_dim_size: int,
+    target_device: Device,
+    cat_dim: int = 1,
+    *,
+    streams: Streams = None,
+) -> Tensor:
+    """Concatenates matrices from any devices into a new one on `target_device`.
+
+    Each goes straight into its place, on its own device's current stream or on its entry of `streams`: the
+    stream on which it is ready. The result is ready on the target's current stream. The host waits only if
+    the target is the CPU, or a source is in pageable memory.
+    """
+    target, cat_dim = _target(target_device), one_of("cat_dim", cat_dim, (0, 1))
+    streams = _checked("pooled_embeddings", pooled_embeddings, streams)
+    if not streams:
+        raise ValueError("pooled_embeddings must not be empty")
+    uncat_dim_size, dtype = integer("uncat_dim_size", uncat_dim_size, 0), pooled_embeddings[0].dtype
+    for number, part in enumerate(pooled_embeddings):
+        if part.dtype != dtype:
+            raise TypeError(f"pooled_embeddings[{number}] is {part.dtype}, but the first is {dtype}")
+        if part.ndim != 2 or part.shape[1 - cat_dim] != uncat_dim_size:
+            raise ValueError(
+                f"pooled_embeddings[{number}] has shape {list(part.shape)}, but must be a matrix with "
+                f"uncat_dim_size={uncat_dim_size} {'rows' if cat_dim else 'columns'}"
+            )
+    if not any(streams) and all(part.device == target for part in pooled_embeddings):
+        return torch.cat(tuple(pooled_embeddings), cat_dim)
+
+    sizes = [part.shape[cat_dim] for part in pooled_embeddings]
+    shape = (uncat_dim_size, sum(sizes)) if cat_dim else (sum(sizes), uncat_dim_size)
+    merged = _empty(shape, dtype, target)
+    deliver(list(map(Transfer, pooled_embeddings, merged.split(sizes, cat_dim), streams)), target)
+    return merged
+
+
+def all_to_one_device(
+    input_tensors: Sequence[Tensor], target_device: Device, *, streams: Streams = None
+) -> list[Tensor]:
+    """Brings tensors to `target_device` as `merge_pooled_embeddings` does. Those there are not copied."""
+    target, streams = _target(target_device), _checked("input_tensors", input_tensors, streams)
+    arrived = [
+        given if given.device == target else _empty(given.shape, given.dtype, target)
+        for given in input_tensors
+    ]
+    deliver(list(map(Transfer, input_tensors, arrived, streams)), target)
+    return arrived
+
+
+def _target(given: Device) -> torch.device:
+    try:
+        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"target_device must be a device, not {given!r}") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(
+            f"target_device must be the CPU or one of the {torch.cuda.device_count()} GPUs, not {device}"
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+
+
+def _checked(name: str, tensors: Sequence[Tensor], streams: Streams) -> Sequence[torch.cuda.Stream | None]:
+    if not isinstance(tensors, Sequence):
+        raise TypeError(f"{name} must be a list of tensors, not {type(tensors).__name__}")
+    streams = [None] * len(tensors) if streams is None else streams
+    if len(streams) != len(tensors):
+        raise ValueError(f"streams has {len(streams)} entries for {len(tensors)} tensors")
+    for number, (tensor, stream) in enumerate(zip(tensors, streams, strict=True)):
+        if not (dense(f"{name}[{number}]", tensor, None).is_cpu or tensor.is_cuda):
+            raise ValueError(f"{name}[{number}] must be on the CPU or a GPU, not on {tensor.device}")
+        if stream is not None and not (
+            isinstance(stream, torch.cuda.Stream) and stream.device == tensor.device
+        ):
+            raise ValueError(f"streams[{number}] must be None or a stream of {tensor.device}, not {stream!r}")
+    return streams
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory is pinned, so that GPUs can write to it at the same time."""
+    return torch.empty(tuple(shape), dtype=dtype, device=device, pin_memory=device.type == "cpu")

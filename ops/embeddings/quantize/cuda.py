@@ -1,0 +1,202 @@
+"""CUDA kernels. A group of 1 to 32 lanes owns one slice, and a lane takes four values, a piece, at a time.
+
+A piece is the widest access that a dimension of 300 allows. Where a dimension, a stride or the address does
+not allow even that, the kernels go an element at a time.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from numba import cuda, int64, uint32
+
+from ops.backend import cuda as backend
+from ops.backend.layout import Definition, Pointer, helper, record, specialised
+from ops.backend.memory import array_like
+from ops.backend.raw import read, read_part, write, write_part
+from ops.backend.vectors import (
+    decode,
+    encode,
+    first_lanes,
+    greater,
+    least,
+    lesser,
+    most,
+    muladd,
+    splat,
+    unpack,
+)
+from ops.backend.warp import WARP, group_extremes, settled
+from ops.embeddings.quantize.arithmetic import (
+    Form,
+    Problem,
+    Settings,
+    code_bytes,
+    codes_of,
+    locate,
+    problem_type,
+    read_trailer,
+    scaling,
+    write_trailer,
+)
+
+THREADS = 128
+# Hopper needs 72 registers and fits seven. Ampere would spill with more than four.
+BLOCKS_PER_SM = 4
+PIECE = 4
+# Pieces that a lane has in flight, and keeps in registers. More of them spread the cost of a slice's set-up,
+# but a group of fewer than FEWEST_LANES would no longer write whole sectors.
+FEW_HELD, MANY_HELD = 5, 10
+FEWEST_LANES = 8
+
+
+class Groups(NamedTuple):
+    log_lanes: int
+
+
+_GROUPS = record(Groups)
+
+
+def launcher(
+    form: Form, device: torch.device, dims: tuple[int, ...], settings: Settings, rows: int, misalignment: int
+) -> Callable[[int, int], None]:
+    """Returns a function of the addresses of the source and the target."""
+    restoring, dtype, bits = form
+    if restoring:
+        stride, unit = settings[1], code_alignment(bits)
+    else:
+        stride, unit = settings[0] * dtype.itemsize, PIECE * dtype.itemsize
+    aligned = not (math.gcd(*dims) % PIECE or math.gcd(stride, misalignment) % unit)
+    pieces = -(-sum(dims) // (len(dims) * PIECE))
+    held = MANY_HELD if aligned and pieces > FEWEST_LANES * FEW_HELD else FEW_HELD
+    log_lanes, slices = (min(max(-(-pieces // held), 1), WARP) - 1).bit_length(), rows * len(dims)
+    kernel = (_restore if restoring else _quantize)(dtype, bits, aligned, held)
+    return kernel.on(device.index, -(-(slices << log_lanes) // THREADS), slices, *settings, log_lanes)
+
+
+def code_alignment(bits: int) -> int:
+    """That of every slice's codes and trailer, where all dimensions are multiples of PIECE."""
+    return 4 if bits == 8 else 2
+
+
+@backend.kernel(THREADS, BLOCKS_PER_SM)
+def _quantize(dtype: torch.dtype, bits: int, aligned: bool, count: int) -> Definition:
+    float_alignment = PIECE * dtype.itemsize if aligned else 1
+    alignment = code_alignment(bits) if aligned else 1
+
+    def body(task: Problem, groups: Groups) -> None:
+        """A slice of up to `count` pieces a lane is read once. The rest of a longer one is read twice."""
+        floats, packed, dim, first, lanes = _place(task, groups, task.source, task.target)
+        pieces = pieces_in(dim)
+        held = array_like(splat(math.nan, PIECE), count)
+        low, high = splat(math.inf, PIECE), splat(-math.inf, PIECE)
+        if dim:
+            # Reading the last piece again, in place of a branch, keeps all the loads in flight.
+            for k in range(count):
+                held[k] = _read_piece(
+                    floats, min(uint32(first + k * lanes), uint32(pieces - 1)), dim, float_alignment
+                )
+            low, high = lesser(held[0], math.inf), greater(held[0], -math.inf)
+            for k in range(1, count):
+                low, high = lesser(held[k], low), greater(held[k], high)
+        piece = uint32(first + count * lanes)
+        while piece < pieces:
+            values = _read_piece(floats, piece, dim, float_alignment)
+            low, high, piece = lesser(values, low), greater(values, high), uint32(piece + lanes)
+
+        lowest, highest = group_extremes(least(low), most(high), lanes)
+        bias, multiplier, trailer = scaling(lowest, highest, dim, bits)
+        for k in range(count):
+            codes = codes_of(held[k], bias, multiplier, bits)
+            if uint32(first + k * lanes) < pieces:
+                write_codes(packed, uint32(first + k * lanes), dim, codes, bits, alignment)
+        piece = uint32(first + count * lanes)
+        while piece < pieces:
+            codes = codes_of(_read_piece(floats, piece, dim, float_alignment), bias, multiplier, bits)
+            write_codes(packed, piece, dim, codes, bits, alignment)
+            piece = uint32(piece + lanes)
+        if not first:
+            finish_slice(packed, dim, trailer, bits, alignment)
+
+    return Definition(body, [problem_type(False, dtype), _GROUPS])
+
+
+@backend.kernel(THREADS, BLOCKS_PER_SM)
+def _restore(dtype: torch.dtype, bits: int, aligned: bool, count: int) -> Definition:
+    float_alignment = PIECE * dtype.itemsize if aligned else 1
+    alignment = code_alignment(bits) if aligned else 1
+    size = PIECE * bits // 8
+    piece_alignment = min(size, alignment)
+
+    def body(task: Problem, groups: Groups) -> None:
+        """A lane asks for the scale, the bias and `count` pieces of codes before it uses any."""
+        floats, packed, dim, first, lanes = _place(task, groups, task.target, task.source)
+        pieces = pieces_in(dim)
+        scale, bias = read_trailer(packed, dim, bits, alignment)
+        while first < pieces:
+            # A piece that is not whole reaches into the trailer, which is there to be read.
+            held = array_like(read(packed, int64(first) * size, size, piece_alignment), count)
+            for k in range(1, count):
+                piece = min(uint32(first + k * lanes), uint32(pieces - 1))
+                held[k] = read(packed, int64(piece) * size, size, piece_alignment)
+            for k in range(count):
+                if uint32(first + k * lanes) < pieces:
+                    values = muladd(unpack(held[k], bits), scale, bias)
+                    write_piece(floats, uint32(first + k * lanes), dim, values, float_alignment)
+            first = uint32(first + count * lanes)
+
+    return Definition(body, [problem_type(True, dtype), _GROUPS])
+
+
+@helper
+def _place(task: Problem, groups: Groups, floats: Pointer, packed: Pointer) -> Any:
+    """This group's slice, this lane's first piece, and a group's lanes. Spare groups redo the last slice."""
+    thread, shift = int64(cuda.blockIdx.x) * THREADS + cuda.threadIdx.x, groups.log_lanes & 7
+    index, tables = uint32(min(thread >> shift, task.slices - 1)), uint32(task.tables)
+    row = uint32(index // tables) if tables > 1 else index
+    floats, packed, dim = locate(task, floats, packed, int64(row), int64(uint32(index - row * tables)))
+    lanes = uint32(1 << shift)
+    return settled(floats), settled(packed), dim, uint32(cuda.threadIdx.x & (lanes - 1)), lanes
+
+
+@helper
+def pieces_in(dim: int) -> Any:
+    return uint32(uint32(dim + PIECE - 1) >> 2)
+
+
+@specialised
+def _read_piece(floats: Pointer, piece: int, dim: int, alignment: int) -> Any:
+    """An alignment of 1 does not even promise that the piece is whole: NaN pads it."""
+    at = int64(piece) * PIECE
+    if alignment > 1:
+        return decode(read(floats, at, PIECE, alignment), floats)
+    return first_lanes(decode(read_part(floats, at, PIECE, dim - at), floats), dim - at)
+
+
+@specialised
+def write_piece(floats: Pointer, piece: int, dim: int, values: Any, alignment: int) -> None:
+    at = int64(piece) * PIECE
+    if alignment > 1:
+        write(floats, at, encode(values, floats), alignment)
+    else:
+        write_part(floats, at, encode(values, floats), dim - at)
+
+
+@specialised
+def write_codes(packed: Pointer, piece: int, dim: int, codes: Any, bits: int, alignment: int) -> None:
+    at = int64(piece) * (bits >> 1)
+    if bits == 2:
+        write(packed, at, codes, 1)
+    elif bits == 8 and alignment == 1:
+        write_part(packed, at, codes, dim - at)
+    else:
+        write(packed, at, codes, alignment)
+
+
+@specialised
+def finish_slice(packed: Pointer, dim: int, trailer: int, bits: int, alignment: int) -> None:
+    """Writes what follows the last piece."""
+    if bits == 2 and pieces_in(dim) & 1:
+        packed[code_bytes(dim, bits) - 1] = 0
+    write_trailer(packed, dim, trailer, bits, alignment)
