@@ -53,6 +53,29 @@ def write(_: Any, pointer: Any, index: Any, raw: Any, alignment: Any) -> Any:
     return types.void(pointer, types.int64, raw, alignment), generate
 
 
+@intrinsic
+def write_past_caches(_: Any, pointer: Any, index: Any, raw: Any) -> Any:
+    """On the CPU alone: a `write`, aligned to 32 bytes, that does not first read the memory that it replaces.
+
+    Call `finish_writes` before another thread may read it.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        value = builder.bitcast(args[2], _in_words(raw.bitwidth))
+        store = builder.store(value, _address(builder, args, raw.bitwidth), align=32)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(pointer, types.int64, raw), generate
+
+
+@intrinsic
+def finish_writes(_: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
 @intrinsic(prefer_literal=True)
 def read_part(_: Any, pointer: Any, index: Any, count: Any, valid: Any) -> Any:
     """Like `read`, an element at a time. Those after the first `valid` are zero, and are not touched."""

@@ -65,9 +65,10 @@ def test_a_processor_without_f16c_or_fma_gets_the_same():
         "-p",
         "no:cacheprovider",
         __file__,
+        "tests/backend/test_vectors.py",
         "-k",
         "not processor",
     ]
     env = os.environ | {"NUMBA_CPU_NAME": "generic"}
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True)
-    assert "4 passed" in done.stdout, done.stdout
+    assert "9 passed" in done.stdout, done.stdout

@@ -99,6 +99,13 @@ def test_a_large_input_is_right_on_any_number_of_threads(threads, device):
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("dims", [[16, 304], [16, 300]], ids=str)
+def test_a_result_that_is_written_past_the_caches_is_right(dims, monkeypatch):
+    monkeypatch.setattr("ops.embeddings.quantize.cpu.UNCACHED_BYTES", 0)
+    for dtype in (torch.float16, torch.float32):
+        assert_right(normal(500, sum(dims), dtype=dtype), dims, 8)
+
+
 @pytest.mark.xdist_group("emulated")
 def test_many_tables_take_one_launch(launched):
     dims = [4, 8, 12] * 30

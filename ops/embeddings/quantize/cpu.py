@@ -3,16 +3,16 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numba import float32, int32, uint64
 
 from ops.backend import cpu
-from ops.backend.layout import Definition, Pointer, helper, specialised
+from ops.backend.layout import Definition, Pointer, helper, record, specialised
 from ops.backend.loops import prefetch, share, use_widest_vectors
 from ops.backend.memory import advance, array_like, local_array
-from ops.backend.raw import read, read_part, write, write_part
+from ops.backend.raw import finish_writes, read, read_part, write, write_part, write_past_caches
 from ops.backend.vectors import (
     decode,
     encode,
@@ -45,14 +45,24 @@ BATCH, BATCH_VALUES = 16, 2048
 GRAIN = 1 << 16
 # How many elements ahead a pass asks for its input and its output.
 AHEAD = 2560
+# A result this large would not stay in the caches, and writing past them halves the traffic.
+UNCACHED_BYTES = 32 << 20
+
+
+class Output(NamedTuple):
+    uncached: int
 
 
 def launcher(
     form: Form, device: torch.device, dims: tuple[int, ...], settings: Settings, rows: int, misalignment: int
 ) -> Callable[[int, int], None]:
     """Returns a function of the addresses of the source and the target."""
-    kernel = (_restore if form[0] else _quantize)(*form[1:])
-    return functools.partial(_launch, kernel, rows * sum(dims), (rows * len(dims), *settings))
+    (restoring, dtype, bits), values = form, rows * sum(dims)
+    rest = rows * len(dims), *settings
+    if not restoring:
+        return functools.partial(_launch, _quantize(dtype, bits), values, rest)
+    uncached = values * dtype.itemsize >= UNCACHED_BYTES and not math.gcd(*dims) % LANES
+    return functools.partial(_launch, _restore(dtype, bits), values, (*rest, uncached))
 
 
 def _launch(kernel: cpu.Kernel, values: int, rest: Settings, source: int, target: int) -> None:
@@ -94,7 +104,7 @@ def _quantize(dtype: torch.dtype, bits: int) -> Definition:
 def _restore(dtype: torch.dtype, bits: int) -> Definition:
     step = LANES * bits // 8
 
-    def body(task: Problem, part: int, parts: int) -> None:
+    def body(task: Problem, output: Output, part: int, parts: int) -> None:
         """A thread owns a range of slices."""
         use_widest_vectors()
         start, stop = share(task.slices, part, parts)
@@ -105,16 +115,20 @@ def _restore(dtype: torch.dtype, bits: int) -> Definition:
             whole = dim // LANES
             for i in range(whole):
                 prefetch(packed, i * step + AHEAD)
-                prefetch(floats, i * LANES + AHEAD)
-                values = muladd(unpack(read(packed, i * step, step, 1), bits), scale, bias)
-                write(floats, i * LANES, encode(values, floats), 1)
+                values = encode(muladd(unpack(read(packed, i * step, step, 1), bits), scale, bias), floats)
+                if output.uncached:
+                    write_past_caches(floats, i * LANES, values)
+                else:
+                    prefetch(floats, i * LANES + AHEAD // 4)
+                    write(floats, i * LANES, values, 1)
             if dim % LANES:
                 codes = read_part(packed, whole * step, step, code_bytes(dim, bits) - whole * step)
-                values = muladd(unpack(codes, bits), scale, bias)
-                write_part(floats, whole * LANES, encode(values, floats), dim % LANES)
+                values = encode(muladd(unpack(codes, bits), scale, bias), floats)
+                write_part(floats, whole * LANES, values, dim % LANES)
             row, table = (row, table + 1) if table + 1 < task.tables else (row + 1, 0)
+        finish_writes()
 
-    return Definition(body, [problem_type(True, dtype)])
+    return Definition(body, [problem_type(True, dtype), record(Output)])
 
 
 @helper
