@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that a mistake is reported at once."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -41,6 +42,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main() -> int:
     argv = sys.argv[1:]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         if argv[:1] == ["compare"]:
             return _compare(argv[1:])

@@ -12,6 +12,8 @@ from runner.errors import UsageError
 MOST_BYTES = 1_000_000
 MOST_VALUES = 200_000  # once aliases are expanded
 
+# Text from a web page has no-break spaces where YAML needs plain ones.
+_PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
 _MERGE, _NULL, _INT, _FLOAT = (f"tag:yaml.org,2002:{name}" for name in ("merge", "null", "int", "float"))
 
 
@@ -61,7 +63,7 @@ def read_text(path: Path) -> str:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    text = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), read_text(path))
     try:
         loader = _Loader(text)
         root = loader.get_single_node()

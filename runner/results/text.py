@@ -1,6 +1,5 @@
 """Words and numbers as tables show them."""
 
-import io
 import json
 import sys
 from collections.abc import Sequence
@@ -15,8 +14,6 @@ PIPED_WIDTH = 100
 
 def console() -> Console:
     """Standard output: plain text when it is piped. What users have named is never read as markup."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     width = None if sys.stdout.isatty() else PIPED_WIDTH
     return Console(
         width=width, markup=False, emoji=False, highlight=False, force_terminal=sys.stdout.isatty()

@@ -107,6 +107,8 @@ def test_a_mistake_in_the_command_is_one_line(tmp_path, typed, words):
         ("op/mine.yaml", OP.replace("impls", "impl"), ["'impl'", "'impls'"]),
         ("op/mine.yaml", OP.replace("size", "szie"), ["inputs[0]", "'size'"]),
         ("op/mine.yaml", OP + "  mine: {call: torch.neg, complie: true}", ["impls.mine", "'compile'"]),
+        ("op/mine.yaml", OP + "matrix: [rows]", ["matrix must name two"]),
+        ("op/mine.yaml", OP + "matrix: [rows, col]", ["matrix", "'cols'"]),
         ("op/mine.yaml", OP + "baseline: egaer", ["'eager'"]),
         ("op/mine.yaml", OP.replace("  eager", "\teager"), [":4:", "tab"]),
         ("op/mine.yaml", OP + "  eager: torch.abs", [":5:", "duplicate key 'eager'"]),
@@ -144,3 +146,11 @@ def test_a_mistake_in_a_file_is_one_line_that_names_it(tmp_path, file, content, 
         file.rpartition("/")[2], *words
     )
     assert not list(tmp_path.glob("outputs/*"))
+
+
+def test_no_break_spaces_and_an_ascii_locale_do_no_harm(tmp_path):
+    write(tmp_path, {"op/mine.yaml": OP.replace(" ", "\xa0") + "description: Zoë"})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    outcome = opsweep(tmp_path, "--config-dir=.", "op=mine", "--cfg", "job", env=ascii_only)
+    assert "    eager: torch.neg" in outcome.out
+    assert "description: Zo?" in outcome.out
