@@ -3,9 +3,9 @@
 import functools
 import importlib.util
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -34,7 +34,16 @@ def dense(
         raise ValueError(f"{name} requires a gradient, and this operator has none: pass {name}.detach()")
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
+    if tensor.is_nested or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
+        raise TypeError(f"{name} must be a plain tensor, not a {kind}")
     return tensor
+
+
+def listed(name: str, values: Iterable[Any]) -> list[Any]:
+    if not isinstance(values, Iterable) or (isinstance(values, torch.Tensor) and not values.ndim):
+        raise TypeError(f"{name} must be a sequence, not {type(values).__name__}")
+    return list(values.tolist() if isinstance(values, torch.Tensor) else values)
 
 
 def integer(name: str, value: int, least: int) -> int:

@@ -5,11 +5,13 @@ function works out a plan from its arguments, and later calls with arguments of 
 """
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 # Sets of scalars that a function remembers, and kinds of tensors for each.
 MOST_SCALARS = 256
@@ -17,6 +19,7 @@ MOST_KINDS = 16
 # What `torch.compile` checks tensors and allocates them with.
 guards: Any = torch._C._dynamo.guards
 _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build has none
+_is_nested = operator.attrgetter("is_nested")
 
 Result = TypeVar("Result")
 Plan = Callable[..., Result]
@@ -32,28 +35,33 @@ def planned(
     tensors at the positions in `batched`. It must keep no tensor. It runs with the first tensor's device
     current. With `strided`, it is given the tensors as they are, and may rely on their strides too.
     """
-    known: dict[tuple[Any, ...], Sequence[tuple[Callable[..., bool], int, Plan[Result]]]] = {}
+    known: dict[tuple[Any, ...], Sequence[tuple[int, Callable[..., bool], int, Plan[Result]]]] = {}
 
     def call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Result:
+        if is_dynamo_compiling():  # it would free a tensor of which only the address is still needed
+            result: Result = torch.compiler.disable(call)(tensors, scalars)
+            return result
         try:
-            kinds = known.get(scalars, ())
-        except TypeError:  # a scalar that has no hash: `make` will say which, if it minds
-            return _on_its_device(functools.partial(_on_copies, make(tensors, *scalars)), tensors)
-        for fits, gpu, plan in kinds:
-            if fits(*tensors):
+            # A guard aborts the process on a nested tensor.
+            kinds = () if any(map(_is_nested, tensors)) else known.get(scalars, ())
+        except (AttributeError, TypeError):  # not a tensor, or not a scalar: `make` will say which
+            make(tensors, *scalars)
+            raise
+        for count, fits, gpu, plan in kinds:
+            if count == len(tensors) and fits(*tensors):
                 return plan(*tensors) if gpu < 0 or gpu == _current_gpu() else _on_its_device(plan, tensors)
 
         plan = make(tensors, *scalars)
+        if any(tensor.is_neg() for tensor in tensors):
+            return call(tuple(tensor.resolve_neg() for tensor in tensors), scalars)
         if not strided and any(tensor.stride() != _row_major(tensor.shape) for tensor in tensors):
             plan = functools.partial(_on_copies, plan)
         # Whether a tensor may require a gradient depends on the caller's mode, which can change.
         if not any(tensor.requires_grad for tensor in tensors):
             if len(known) >= MOST_SCALARS:
                 known.clear()
-            known[scalars] = [
-                (_guard(tensors, batched), tensors[0].get_device(), plan),
-                *kinds[: MOST_KINDS - 1],
-            ]
+            kind = len(tensors), _guard(tensors, batched), tensors[0].get_device(), plan
+            known[scalars] = [kind, *kinds[: MOST_KINDS - 1]]
         return _on_its_device(plan, tensors)
 
     return call

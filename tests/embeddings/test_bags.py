@@ -1,6 +1,7 @@
 import copy
 import io
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -76,6 +77,41 @@ def test_a_pruned_index_skips_its_weight_and_still_counts_in_the_mean(place):
     indices, offsets = (torch.tensor(values, device=place).int() for values in ([-1, 1, -1], [0, 2, 2, 3]))
     result = module(indices, offsets, torch.tensor([math.nan, 4, math.inf], device=place))
     assert result.tolist() == [[2, 4, 6, 8], [0] * 4, [0] * 4]
+
+
+def test_one_module_takes_calls_with_and_without_weights(place):
+    described, request = bags([8], "int4", device=place)
+    module, plain = assert_right(described, request)
+    assert_same(module(*request, torch.full([len(request[0])], 2.0, device=place)), 2 * plain)
+    assert_same(module(*request), plain)
+
+
+def test_a_wrong_offset_of_an_empty_batch_is_counted(place):
+    described, (indices, offsets) = bags([8], "int4", device=place)
+    assert assert_right(described, (indices, offsets[:1].clone()))[0].bounds_check_warning.item() == 1
+
+
+def test_fatal_judges_each_threads_call_by_itself(device):
+    described, (indices, offsets) = bags([8], "int4", batch=200, device=device)
+    module, _ = assert_right(described, (indices, offsets), mode="fatal")
+
+    def refused(shift):
+        try:
+            module(indices + shift, offsets)
+        except IndexError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(refused, [0, 20] * 300)) == [False, True] * 300
+
+
+def test_a_compiled_caller_gets_the_same(device):
+    described, request = bags([300, 8], "int4", device=device)
+    module = Bag(*described, output_dtype=torch.float32)
+    compiled = torch.compile(lambda *request: module(*request) + 1, backend="eager")
+    for _ in range(3):
+        assert_same(compiled(*request), module(*request) + 1)
 
 
 def test_no_indices_at_all_give_zeros(place):
@@ -183,6 +219,12 @@ def test_the_module_survives_moving_copying_and_a_state_dict(device):
     assert "2 tables of fp16/int4, 308 columns" in repr(other)
 
 
+def test_a_module_that_was_on_the_meta_device_saves_a_state_that_loads():
+    module = Bag.from_float([normal(1, 5).t()], "fp16")
+    emptied = copy.deepcopy(module).to("meta").to_empty(device="cpu")
+    assert_same(emptied.state_dict()["specs"], module.state_dict()["specs"])
+
+
 def test_another_modules_state_of_the_same_size_is_refused_and_nothing_changes():
     ours, theirs = (Bag(*bags([8], kind)[0]) for kind in ("int4", "int8"))
     before = ours.weights.clone()
@@ -208,6 +250,7 @@ def test_the_benchmarks_check_refuses_one_missing_row():
     [
         (lambda: Bag([], [], []), ValueError, "tables must not be empty"),
         (lambda: Bag(TABLES, [8], TYPES), ValueError, "dims has 1 entries"),
+        (lambda: Bag(TABLES, 8, TYPES), TypeError, "dims must be a sequence"),
         (lambda: Bag(TABLES, [8, 0], TYPES), ValueError, r"dims\[1\]"),
         (lambda: Bag(TABLES, [8, 10], TYPES), ValueError, r"tables\[1\] has 8 bytes.*need 9"),
         (lambda: Bag([TABLES[0], TABLES[1][:0]], DIMS, TYPES), ValueError, r"tables\[1\] must be a matrix"),

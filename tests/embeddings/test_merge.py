@@ -98,10 +98,14 @@ def test_late_sources_and_a_busy_target_are_ordered_with_no_host_wait(devices, d
 @pooled
 def test_pinned_memory_is_not_reused_while_it_is_read():
     expected = normal(64, 100)
-    torch.cuda._sleep(SPIN)
-    merged = merge_pooled_embeddings([expected.pin_memory(), expected.pin_memory()], 64, "cuda")
-    for _ in range(2):
-        torch.zeros_like(expected, pin_memory=True)
+    parts = [expected.pin_memory(), expected.pin_memory()]
+    merge_pooled_embeddings(parts, 64, "cuda").cpu()
+    torch.cuda._sleep(20 * SPIN)
+    merged = merge_pooled_embeddings(parts, 64, "cuda")
+    del parts
+    assert not torch.cuda.current_stream().query()
+    reused = [torch.zeros_like(expected, pin_memory=True) for _ in range(2)]
+    assert not any(tensor.any() for tensor in reused)
     assert_same(merged, expected.repeat(1, 2))
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from ops.embeddings import dequantize_rowwise, dequantize_tables, quantize_rowwise, quantize_tables
 from ops.embeddings.quantize import bench, reference, torch_form
@@ -70,6 +71,7 @@ def test_nan_gets_code_zero_and_an_infinity_spoils_its_own_row_alone(bits, place
         lambda x: x[::2, :40],
         lambda x: x[:, :80:2],
         lambda x: x[:40].t(),
+        lambda x: torch._neg_view(x[:, :40]),
         lambda x: x[:1, :40].expand(3, 40),
     ],
 )
@@ -139,6 +141,8 @@ X, PACKED = torch.zeros(2, 8), torch.zeros(2, 16, dtype=torch.uint8)
     [
         (lambda: quantize_rowwise(X.double()), TypeError, "x must be"),
         (lambda: quantize_rowwise(X.tolist()), TypeError, "x must be a tensor"),
+        (lambda: quantize_rowwise(torch.nested.nested_tensor([X, X])), TypeError, "not a nested tensor"),
+        (lambda: quantize_rowwise(FakeTensorMode().from_tensor(X)), TypeError, "not a FakeTensor"),
         (lambda: quantize_rowwise(X[0]), ValueError, "x must have two dimensions"),
         (lambda: quantize_rowwise(X.clone().requires_grad_()), ValueError, "x requires a gradient"),
         (lambda: quantize_rowwise(X, 3), ValueError, "bits must be 8 or 4 or 2"),
@@ -156,5 +160,6 @@ X, PACKED = torch.zeros(2, 8), torch.zeros(2, 16, dtype=torch.uint8)
     ],
 )
 def test_a_wrong_argument_is_named(call, error, words):
+    dequantize_rowwise(quantize_rowwise(X))  # a plan made for right arguments must not let wrong ones by
     with pytest.raises(error, match=words):
         call()

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ops.backend.checks import dense, integer, one_of
+from ops.backend.checks import dense, integer, listed, one_of
 from ops.embeddings.bags import layout
 from ops.embeddings.bags.layout import MOST_ROWS, WEIGHT_BITS, Table
 from ops.embeddings.bags.lookup import Options, look_up
@@ -45,7 +45,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
         output_bits: int = 8,
     ) -> None:
         super().__init__()
-        described = _describe(tables, dims, _bits(weight_types, len(tables)))
+        described = _describe(tables, listed("dims", dims), _bits(weight_types, len(tables)))
         quantized = one_of("output_dtype", output_dtype, (*DTYPES, torch.uint8)) == torch.uint8
         output_bits = one_of("output_bits", output_bits, (8, 4))
         if output_bits != 8 and not quantized:
@@ -123,6 +123,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
+        self.specs = torch.tensor(self._options.tables, device=self.weights.device)  # `to_empty` loses them
         self._upload()
         return self
 
@@ -133,7 +134,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         stored, ours = state_dict.get(f"{prefix}specs"), [list(table) for table in self._options.tables]
-        if stored is None or stored.tolist() == ours:
+        if stored is None or stored.is_meta or stored.tolist() == ours:
             super()._load_from_state_dict(state_dict, prefix, *rest)
         else:
             errors = rest[-1]
@@ -143,7 +144,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
 
 
 def _bits(weight_types: Sequence[str] | str, count: int) -> list[int]:
-    names = [weight_types] * count if isinstance(weight_types, str) else weight_types
+    names = [weight_types] * count if isinstance(weight_types, str) else listed("weight_types", weight_types)
     if len(names) != count:
         raise ValueError(f"weight_types has {len(names)} entries for {count} tables")
     return [WEIGHT_BITS[one_of("each of weight_types", name, WEIGHT_BITS)] for name in names]
@@ -178,7 +179,7 @@ def _as_rows(name: str, matrix: Tensor, bits: int) -> Tensor:
     """FBGEMM's N-bit rule, with the scale and bias moved to the front."""
     values = matrix.float()
     if bits > 8:
-        stored = values.to(torch.float16 if bits == 16 else torch.float32).contiguous()
+        stored = values.to(torch.float16 if bits == 16 else torch.float32)
     else:
         bias, top = values.amin(1, keepdim=True).half(), values.new_full([1], 2**bits - 1)
         scale = ((values.amax(1, keepdim=True) - bias) / top).half()
@@ -186,7 +187,7 @@ def _as_rows(name: str, matrix: Tensor, bits: int) -> Tensor:
     if not stored.isfinite().all():
         raise ValueError(f"{name} has values that are not finite, or are too large for {_TYPE_NAMES[bits]}")
     if bits > 8:
-        return stored.view(torch.uint8)
+        return stored.flatten().clone().view(torch.uint8).view(len(matrix), -1)
     codes = (
         ((values - bias) * stored[:, :1].float().reciprocal()).round().clamp(0, 2**bits - 1).to(torch.uint8)
     )

@@ -104,4 +104,4 @@ def is_counted(task: Repair, place: int, repaired: int) -> Any:
     if task.offsets[place] == repaired:
         return False
     # The first bag has two offsets of its own, and counts once.
-    return place > 0 or task.bags == 1 or task.offsets[1] == max(clamped_offset(task, 1), repaired)
+    return place > 0 or task.bags <= 1 or task.offsets[1] == max(clamped_offset(task, 1), repaired)

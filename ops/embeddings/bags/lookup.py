@@ -50,6 +50,7 @@ def _plan(tensors: tuple[Tensor, ...], options: Options) -> Plan[Tensor]:
         MOST_INDICES // sum(len(g.entries) for g in groups),
     )
     repairing, counting = options.bounds_check != "none", options.bounds_check in ("fatal", "warning")
+    fatal = options.bounds_check == "fatal"
     switches = len(tensors) == 5, options.pooling == "mean", counting
 
     def run(
@@ -73,17 +74,19 @@ def _plan(tensors: tuple[Tensor, ...], options: Options) -> Plan[Tensor]:
             raise ValueError(f"the module's weights must be aligned to {layout.ROW_ALIGNMENT} bytes")
 
         output, used = empty((batch, width), (width, 1), form.output), offsets
+        # A count of its own keeps a fatal check apart from other threads' and streams' calls.
+        own_count = empty((1,), (1,), torch.int64) if fatal else warnings
         if repairing:
             used = empty((bags + 1,), (1,), form.offsets)
-            task = Repair(offsets.data_ptr(), used.data_ptr(), warnings.data_ptr(), count, bags, counting)
+            task = Repair(offsets.data_ptr(), used.data_ptr(), own_count.data_ptr(), count, bags, counting)
             kernels.repair(form.offsets, device, task)
         if batch:
             launch(
                 output.data_ptr(), weights.data_ptr(), indices.data_ptr(), used.data_ptr(),
-                0 if sample_weights is None else sample_weights.data_ptr(), warnings.data_ptr(),
+                0 if sample_weights is None else sample_weights.data_ptr(), own_count.data_ptr(),
                 count, batch, width, *switches,
             )  # fmt: skip
-        if options.bounds_check == "fatal" and warnings.item():
+        if fatal and own_count.item():
             _refuse(tables, indices, offsets, used)
         return (
             quantize_tables(output, [table.dim for table in tables], options.output_bits)
@@ -119,4 +122,4 @@ def _refuse(tables: tuple[Table, ...], indices: Tensor, offsets: Tensor, repaire
         if (wrong := ((own < -1) | (own >= table.rows)).nonzero()).numel():
             at = bounds[number] + int(wrong[0])
             raise IndexError(f"indices[{at}] is {int(indices[at])}, but table {number} has {table.rows} rows")
-    raise IndexError("another call of this module, at the same time, had indices or offsets out of bounds")
+    raise IndexError("indices or offsets were out of bounds, and were changed during the call")

@@ -6,7 +6,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ops.backend.checks import dense, integer, one_of
+from ops.backend.checks import dense, integer, listed, one_of
 from ops.embeddings.merge.transfer import Transfer, deliver
 
 Device: TypeAlias = torch.device | str | int
@@ -80,7 +80,7 @@ def _target(given: Device) -> torch.device:
 def _checked(name: str, tensors: Sequence[Tensor], streams: Streams) -> Sequence[torch.cuda.Stream | None]:
     if not isinstance(tensors, Sequence):
         raise TypeError(f"{name} must be a list of tensors, not {type(tensors).__name__}")
-    streams = [None] * len(tensors) if streams is None else streams
+    streams = [None] * len(tensors) if streams is None else listed("streams", streams)
     if len(streams) != len(tensors):
         raise ValueError(f"streams has {len(streams)} entries for {len(tensors)} tensors")
     for number, (tensor, stream) in enumerate(zip(tensors, streams, strict=True)):

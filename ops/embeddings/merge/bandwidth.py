@@ -26,11 +26,14 @@ def inputs(case: Case) -> tuple[Tensor]:
 def copy(case: Case, source: Tensor) -> Callable[[], Tensor]:
     target = _empty(case, _ends(case)[1])
     others = {device for device in _ends(case) if device.type == "cuda"} - {case.device}
+    on_the_host = case.device.type == "cuda" and source.is_cpu and target.is_cpu
 
     def run() -> Tensor:
         # The clock sees the case's stream alone, so the copy must start and end within it.
         for device in others:
             torch.cuda.current_stream(device).wait_stream(torch.cuda.current_stream(case.device))
+        if on_the_host:
+            torch.cuda.current_stream(case.device).synchronize()
         target.copy_(source, non_blocking=True)
         for device in others:
             torch.cuda.current_stream(case.device).wait_stream(torch.cuda.current_stream(device))

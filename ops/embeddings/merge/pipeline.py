@@ -115,8 +115,9 @@ def compose(
         for device in elsewhere:
             torch.cuda.current_stream(device).wait_event(begun)
         for start, stream in zip(starts, own or map(torch.cuda.current_stream, route.sources), strict=True):
+            if own:
+                stream.wait_stream(torch.cuda.current_stream(stream.device))
             with torch.cuda.stream(stream):
-                stream.wait_event(begun)
                 parts.append(produce(start))
         result = finish(stages.move(parts, streams=own) if own else stages.move(parts))
         for device in elsewhere:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ops.backend.checks import dense, integer, kernels_for, one_of
+from ops.backend.checks import dense, integer, kernels_for, listed, one_of
 from ops.backend.plans import Plan, allocator, planned
 from ops.embeddings.quantize.layout import BITS, DTYPES, MOST_DIM, packed_bytes, starts, trailer_bytes
 
@@ -45,10 +45,7 @@ def dequantize_tables(
 
 
 def _as_tuple(dims: Iterable[int]) -> tuple[int, ...]:
-    try:
-        return tuple(dims.tolist() if isinstance(dims, Tensor) else dims)
-    except TypeError:
-        raise TypeError(f"dims must be a sequence of integers, not {type(dims).__name__}") from None
+    return tuple(dims if type(dims) in (list, tuple) else listed("dims", dims))
 
 
 def _plan_quantize(tensors: tuple[Tensor], dims: tuple[int, ...] | None, bits: int) -> Plan[Tensor]:

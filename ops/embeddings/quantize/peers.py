@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ops.backend.case import Case
+from ops.backend.case import Case, chosen
 from ops.embeddings.peers import DTYPE_CODES, lacks, operator
 from ops.embeddings.quantize.bench import dims_of
-from ops.embeddings.quantize.layout import packed_bytes
+from ops.embeddings.quantize.layout import BITS, packed_bytes
 
 Step = Callable[[Tensor], Tensor]
 
@@ -28,7 +28,7 @@ def restore(
 def skip(case: Case) -> str | None:
     if case.dtype == torch.bfloat16:
         return "FBGEMM does not take bfloat16 at every bit width and on both devices"
-    return refusal(dims_of(case), case.shape["bits"], case.device, case.variant == "restore")
+    return refusal(dims_of(case), chosen(case, "bits", BITS), case.device, case.variant == "restore")
 
 
 def refusal(dims: Sequence[int], bits: int, device: torch.device, restoring: bool) -> str | None:

@@ -13,7 +13,7 @@ Singles = NDArray[np.float32]
 
 
 def quantize(x: Tensor, dims: Sequence[int], bits: int) -> Tensor:
-    values = x.detach().cpu().float().numpy()
+    values = x.float().numpy(force=True)
     with np.errstate(all="ignore"):
         tables = [_quantize(values[:, a:b], bits) for a, b in _ranges(dims)]
     return torch.from_numpy(np.concatenate([np.zeros((len(x), 0), np.uint8), *tables], 1)).to(x.device)
