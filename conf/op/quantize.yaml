@@ -1,5 +1,6 @@
 description: Row-wise quantisation to 8, 4 or 2 bits and back, of one table or many
-dtypes: [half, bfloat16, float]
+dtypes: &dtypes [half, bfloat16, float]
+needs: {dtypes: *dtypes}
 fields: {batch: 1024, tables: 1, dims: [304], bits: 8}
 inputs: ops.embeddings.quantize.bench.inputs
 baseline: fbgemm

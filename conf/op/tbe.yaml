@@ -1,5 +1,6 @@
 description: Embedding bags over many quantised tables, as in FBGEMM's inference module
-dtypes: [half, bfloat16, float]
+dtypes: &dtypes [half, bfloat16, float]
+needs: {dtypes: *dtypes}
 fields:
   batch: 1024
   tables: 100

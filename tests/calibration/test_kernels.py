@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from ops.calibration import bench, reference, torch_form
 from tests.calibration.support import DTYPES, PUBLIC, SEGMENTED, arguments, assert_right
 
-# Past the sizes at which the CPU starts threads and the GPU streams.
-LARGE = 2_100_003
+# Past the size at which the GPU streams, or with none, that at which the CPU starts threads.
+LARGE = 2_100_003 if torch.cuda.is_available() else 100_003
 SIZES = [300, LARGE]
 SPECIAL_LOGITS = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-7, 37.0, -88.5, -89.0, -800.0, 6e4, -6e4]
 

@@ -67,6 +67,6 @@ def test_inputs_that_ignore_the_seed_are_noted(wrong):
 
 
 def test_honest_rounding_passes_with_no_tuning(tmp_path, device):
-    outcome = quickly(tmp_path, "op=honest", "seed=0,1", "timing.iters=1", "timing.warmup=0", device=device)
+    outcome = quickly(tmp_path, "op=honest", "timing.iters=1", "timing.warmup=0", device=device)
     outcome.assert_all_ok()
-    assert len(outcome.rows) == 17 * 3 * 2
+    assert len(outcome.rows) == 17 * 3

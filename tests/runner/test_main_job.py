@@ -62,11 +62,12 @@ def test_a_multirun_ends_in_one_table_without_duplicates(tmp_path):
 
 
 def test_a_named_sweep_yields_to_the_command_and_auto_says_that_it_found_no_gpu(tmp_path):
-    outcome = opsweep(tmp_path, "sweep=smoke", "dtype=float,double", env=NO_GPU)
+    outcome = opsweep(tmp_path, "sweep=smoke", "dtype=double", "variant=plain,restore,default", env=NO_GPU)
     assert outcome.code == 0, outcome.err
     assert "no GPU was found" in outcome.err
-    assert set(outcome.rows["dtype"]) == {"float", "double"}
-    assert outcome.row("fbgemm", variant="plain", dtype="double")["status"] == "skipped"
+    assert set(outcome.rows["dtype"]) == {"double"}
+    assert outcome.row("fbgemm", variant="plain")["status"] == "skipped"
+    assert set(outcome.rows.query("op in ['quantize', 'tbe']")["status"]) == {"skipped"}
 
 
 def test_the_compiled_form_is_right(tmp_path, device):
