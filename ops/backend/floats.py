@@ -193,10 +193,13 @@ def on_cuda(builder: Any) -> bool:
     return bool(builder.module.triple.startswith("nvptx"))
 
 
+def cpu_has(context: Any, feature: str) -> bool:
+    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
+
+
 def converts_half(context: Any) -> bool:
     """Without the instructions LLVM calls a library function that is not there, and the process dies."""
-    features = context.codegen().magic_tuple()[2].split(",")
-    return "+f16c" in features or platform.machine() in ("aarch64", "arm64")
+    return cpu_has(context, "f16c") or platform.machine() in ("aarch64", "arm64")
 
 
 def _from_bfloat16(bits: int) -> Any:

@@ -7,6 +7,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ops.backend.layout import FLOAT16_BITS
+from ops.backend.raw import constants
 
 
 @intrinsic(prefer_literal=True)
@@ -16,7 +17,7 @@ def local_array(_: Any, element: Any, length: Any) -> Any:
     The compiler knows that it aliases nothing. On CUDA it lives in registers if every index is a constant
     once loops are unrolled. Do not return it from the function that made it.
     """
-    if not isinstance(length, types.IntegerLiteral):
+    if not constants(length):
         return None
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -36,7 +37,7 @@ def advance(_: Any, pointer: Any, elements: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def array_like(_: Any, value: Any, length: Any) -> Any:
     """A `local_array` of the type of `value`, which fills its first place."""
-    if not isinstance(length, types.IntegerLiteral):
+    if not constants(length):
         return None
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:

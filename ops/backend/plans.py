@@ -16,6 +16,8 @@ from torch.compiler import is_dynamo_compiling
 # Sets of scalars that a function remembers, and kinds of tensors for each.
 MOST_SCALARS = 256
 MOST_KINDS = 16
+# Batch sizes for which a plan keeps its launch ready.
+MOST_BATCHES = 256
 # What `torch.compile` checks tensors and allocates them with.
 guards: Any = torch._C._dynamo.guards
 _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build has none

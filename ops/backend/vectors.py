@@ -13,7 +13,7 @@ from numba import float32, int32, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from ops.backend.floats import converts_half, narrowed, on_cuda, real_function, widened
+from ops.backend.floats import converts_half, cpu_has, narrowed, on_cuda, real_function, widened
 from ops.backend.layout import BFLOAT16_BITS
 from ops.backend.raw import constants, joined, raw_type
 
@@ -283,7 +283,7 @@ def most(_: Any, vector: Any) -> Any:
 def _nearest_integers(context: Any, builder: Any, values: Any) -> Any:
     """Right from 0 to 2^22. NaN and lower values give no more than 0."""
     integers = ir.VectorType(_I32, values.type.count)
-    if "+avx" in context.codegen().magic_tuple()[2].split(","):
+    if cpu_has(context, "avx"):
         kind, name = (
             ir.FunctionType(integers, [values.type]),
             f"llvm.lrint.v{integers.count}i32.v{integers.count}f32",

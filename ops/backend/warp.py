@@ -8,6 +8,7 @@ from numba.extending import intrinsic
 
 from ops.backend.floats import bits_of, float32_from
 from ops.backend.layout import helper
+from ops.backend.raw import constants
 
 WARP = 32
 
@@ -78,7 +79,7 @@ def group_extremes(low: float, high: float, lanes: int) -> Any:
 @intrinsic(prefer_literal=True)
 def shared_array(_: Any, element: Any, length: Any) -> Any:
     """The pointer to a block's uninitialised array of a constant length, aligned to 16 bytes."""
-    if not isinstance(length, types.IntegerLiteral):
+    if not constants(length):
         return None
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from ops.backend.checks import FLOATS, INDICES, dense, integer, kernels_for, real
-from ops.backend.plans import Plan, allocator, planned
+from ops.backend.plans import MOST_BATCHES, Plan, allocator, planned
 
 _DOUBLE = (torch.float64,)
 # Kernels index tables and segment values with 32 bits.
 _MOST_ENTRIES = 2**31 - 2
 # The logits, segment values and lengths, whose sizes change from batch to batch.
 _BATCHED = (0, 3, 4)
-# Batch sizes for which a plan keeps its launch ready.
-_MOST_COUNTS = 256
 
 
 def histogram_binning_calibration(
@@ -134,7 +132,7 @@ def _plan(
     shift, step = _shift(positive_weight), _width(lower_bound, upper_bound) / num_bins
     after, weight = real("bin_ctr_in_use_after", in_use_after), real("bin_ctr_weight_value", weight)
     settings = num_segments, num_bins, shift, step, 1.0 / step, after, weight
-    launcher = functools.lru_cache(_MOST_COUNTS)(functools.partial(kernels.launcher, form, device, settings))
+    launcher = functools.lru_cache(MOST_BATCHES)(functools.partial(kernels.launcher, form, device, settings))
     empty, dtype, int64 = allocator(device), logit.dtype, torch.int64
 
     def run(

@@ -8,11 +8,8 @@ import torch
 from torch import Tensor
 
 from ops.backend.checks import dense, integer, kernels_for, listed, one_of
-from ops.backend.plans import Plan, allocator, planned
+from ops.backend.plans import MOST_BATCHES, Plan, allocator, planned
 from ops.embeddings.quantize.layout import BITS, DTYPES, MOST_DIM, packed_bytes, starts, trailer_bytes
-
-# Row counts for which a plan keeps its launch ready.
-_MOST_COUNTS = 256
 
 
 def quantize_rowwise(x: Tensor, bits: int = 8) -> Tensor:
@@ -102,7 +99,7 @@ def _plan(given: Tensor, dims: tuple[int, ...], bits: int, dtype: torch.dtype, w
     )
     form = restoring, dtype if restoring else given.dtype, bits
     settings = *strides, len(dims), *places
-    launcher = functools.lru_cache(_MOST_COUNTS)(
+    launcher = functools.lru_cache(MOST_BATCHES)(
         functools.partial(kernels.launcher, form, device, dims, settings)
     )
     empty, row_major, most_rows = allocator(device), (max(width, 1), 1), (2**31 - 1) // max(len(dims), 1)
