@@ -21,7 +21,8 @@ BASELINE ?= outputs/baseline.json
 IMPL ?= $(if $(filter regress,$(SWEEP)),numba)
 COMPARE_ARGS ?=
 
-.PHONY: help run test lint sanitize smoke hbc embeddings merge baseline regress selfcheck clean
+.PHONY: help run test lint sanitize memcheck memcheck-pooled racecheck smoke hbc embeddings merge
+.PHONY: baseline regress selfcheck clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -38,13 +39,19 @@ lint: $(FOR_TESTING) ## Run ruff and mypy
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-# Without torch's allocator each tensor has bounds of its own. Tests marked `pooled` cannot do without it.
 SANITIZED = --target-processes all --error-exitcode 1 --kernel-name kns=ops_ \
-	$(PYTHON) -m pytest -q --ignore tests/runner
-sanitize: $(FOR_TESTING) ## Run the kernels' GPU tests under compute-sanitizer
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer $(SANITIZED) -m 'gpu and not pooled' $(ARGS)
-	compute-sanitizer $(SANITIZED) -m 'gpu and pooled'
-	compute-sanitizer --tool racecheck $(SANITIZED) -m gpu -k same_bits
+	$(PYTHON) -m pytest -q --ignore tests/runner --ignore-glob '*/test_benchmarks.py' $(ARGS)
+sanitize: memcheck memcheck-pooled racecheck ## Run the kernels' GPU tests under compute-sanitizer
+
+# Without torch's allocator each tensor has bounds of its own. Tests marked `pooled` cannot do without it.
+memcheck: $(FOR_TESTING)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer $(SANITIZED) -m 'gpu and not pooled'
+
+memcheck-pooled: $(FOR_TESTING)
+	compute-sanitizer $(SANITIZED) -m 'gpu and pooled' -n 0
+
+racecheck: $(FOR_TESTING)
+	compute-sanitizer --tool racecheck $(SANITIZED) -m gpu -k same_bits -n 0
 
 smoke: $(FOR_RUNNING) ## Run every op and variant at its smallest size
 	$(PYTHON) -m runner sweep=smoke $(ARGS)

@@ -119,28 +119,45 @@ def read_if(_: Any, pointer: Any, index: Any, count: Any, wanted: Any) -> Any:
     if not constants(count):
         return None
     bits = count.literal_value * pointer.dtype.bitwidth
-    words = bits // 32
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        outputs = [f"${word}" for word in range(words)]
-        target = f".v{words}.u32 {{{', '.join(outputs)}}}" if words > 1 else ".u32 $0"
-        zeros = " ".join(f"mov.u32 {output}, 0;" for output in outputs)
-        load = f"@p ld.global.nc{target}, [${words}];"
-        code = f"{{ .reg .pred p; setp.ne.u32 p, ${words + 1}, 0; {zeros} {load} }}"
-        given = [
-            builder.ptrtoint(builder.gep(args[0], [args[1]]), ir.IntType(64)),
-            builder.zext(args[3], _I32),
-        ]
-        result = ir.LiteralStructType([_I32] * words) if words > 1 else _I32
-        kind = ir.FunctionType(result, [value.type for value in given])
-        loaded = builder.asm(kind, code, "=r," * words + "l,r", given, True)
-        if words == 1:
-            return loaded
-        return builder.bitcast(
-            joined(builder, cgutils.unpack_tuple(builder, loaded, words)), ir.IntType(bits)
-        )
+        return _load_global(builder, "nc", args[0], args[1], bits, builder.zext(args[3], _I32))
 
     return raw_type(bits)(pointer, types.int64, count, types.boolean), generate
+
+
+@intrinsic(prefer_literal=True)
+def read_once(_: Any, pointer: Any, index: Any, count: Any) -> Any:
+    """On CUDA alone: 4, 8 or 16 aligned bytes that will not be needed again, and so leave the caches first.
+
+    A stream of them replaces itself in L2, where plain reads would push out data that must be written back.
+    """
+    if not constants(count):
+        return None
+    bits = count.literal_value * pointer.dtype.bitwidth
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load_global(builder, "cs", args[0], args[1], bits)
+
+    return raw_type(bits)(pointer, types.int64, count), generate
+
+
+def _load_global(builder: Any, hint: str, pointer: Any, index: Any, bits: int, wanted: Any = None) -> Any:
+    words, given = bits // 32, [builder.ptrtoint(builder.gep(pointer, [index]), ir.IntType(64))]
+    outputs = [f"${word}" for word in range(words)]
+    target = f".v{words}.u32 {{{', '.join(outputs)}}}" if words > 1 else ".u32 $0"
+    code, constraints = f"ld.global.{hint}{target}, [${words}];", "=r," * words + "l"
+    if wanted is not None:
+        zeros = " ".join(f"mov.u32 {output}, 0;" for output in outputs)
+        code = f"{{ .reg .pred p; setp.ne.u32 p, ${words + 1}, 0; {zeros} @p {code} }}"
+        given, constraints = [*given, wanted], constraints + ",r"
+    result = ir.LiteralStructType([_I32] * words) if words > 1 else _I32
+    loaded = builder.asm(
+        ir.FunctionType(result, [value.type for value in given]), code, constraints, given, True
+    )
+    if words == 1:
+        return loaded
+    return builder.bitcast(joined(builder, cgutils.unpack_tuple(builder, loaded, words)), ir.IntType(bits))
 
 
 def joined(builder: Any, values: Any) -> Any:

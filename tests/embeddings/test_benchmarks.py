@@ -34,7 +34,7 @@ def merges(sweep, variant, wire, impl="numba"):
 
 
 def test_every_op_variant_and_rival_is_right_or_says_why_it_cannot_run(sweep):
-    assert sweep.code == 0
+    assert sweep.code == 0, sweep.out
     measured = sweep.rows.query("status == 'ok'")
     assert set(measured["op"]) >= {"hbc", "quantize", "tbe", "merge", "p2p"}
     ours = sweep.rows.query("impl == 'numba' and status != 'ok'")

@@ -22,11 +22,7 @@ HALF, BFLOAT, FLOAT, BYTE, NARROW, WIDE = (
     torch.float16, torch.bfloat16, torch.float32, torch.uint8, torch.int32, torch.int64,
 )  # fmt: skip
 # Each choice of each kernel stands at least once.
-ROW_FORMS = [
-    (HALF, 8, True, rows.MANY_HELD),
-    (BFLOAT, 4, False, rows.FEW_HELD),
-    (FLOAT, 2, True, rows.MANY_HELD),
-]
+ROW_FORMS = [(HALF, 8, True), (BFLOAT, 4, False), (FLOAT, 2, True)]
 LOOKUP_FORMS = [
     ((NARROW, NARROW, HALF, 0), 4, False, True),
     ((NARROW, NARROW, BFLOAT, 0), 4, False, False),

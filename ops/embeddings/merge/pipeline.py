@@ -116,8 +116,9 @@ def compose(
             torch.cuda.current_stream(device).wait_event(begun)
         for start, stream in zip(starts, own or map(torch.cuda.current_stream, route.sources), strict=True):
             if own:
-                stream.wait_stream(torch.cuda.current_stream(stream.device))
-            with torch.cuda.stream(stream):
+                here = stream.device == caller
+                stream.wait_event(begun if here else torch.cuda.current_stream(stream.device).record_event())
+            with stream:
                 parts.append(produce(start))
         result = finish(stages.move(parts, streams=own) if own else stages.move(parts))
         for device in elsewhere:

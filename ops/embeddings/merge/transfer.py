@@ -1,12 +1,15 @@
 """Copies tensors into their places on one device, each on its own stream, ordered by events."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ops.backend import driver
+
+_WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32}
 
 
 class Transfer(NamedTuple):
@@ -50,7 +53,10 @@ def _copy(source: Tensor, place: Tensor, stream: torch.cuda.Stream) -> None:
     source, size = source.resolve_conj().resolve_neg(), source.element_size()
     if source.ndim != 2 or source.stride(1) != 1 or source.stride(0) < source.shape[1]:
         source = source.contiguous()
-    if source.is_contiguous() and place.is_contiguous():
+    if source.device == place.device and (word := _widest_word(source, place)):
+        # Within a GPU, the driver's copy of rows has half the speed of a kernel that moves whole words.
+        place.view(word).copy_(source.view(word))
+    elif source.is_contiguous() and place.is_contiguous():
         driver.copy(
             source.data_ptr(), place.data_ptr(), source.nbytes, stream.cuda_stream, stream.device.index
         )
@@ -65,6 +71,18 @@ def _copy(source: Tensor, place: Tensor, stream: torch.cuda.Stream) -> None:
         # Only a copy of torch's own keeps it from reusing pinned memory that is still being read.
         first = (slice(1),) * source.ndim
         place[first].copy_(source[first], non_blocking=True)
+
+
+def _widest_word(source: Tensor, place: Tensor) -> torch.dtype | None:
+    """The dtype in which both matrices can be viewed, if there is one of 4 bytes or more."""
+    counts = (
+        source.shape[1],
+        source.stride(0),
+        place.stride(0),
+        source.storage_offset(),
+        place.storage_offset(),
+    )
+    return _WORDS.get(math.gcd(16, source.data_ptr(), math.gcd(*counts) * source.element_size()))
 
 
 @functools.cache

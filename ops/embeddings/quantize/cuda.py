@@ -14,7 +14,7 @@ from numba import cuda, int64, uint32
 from ops.backend import cuda as backend
 from ops.backend.layout import Definition, Pointer, helper, record, specialised
 from ops.backend.memory import array_like
-from ops.backend.raw import read, read_part, write, write_part
+from ops.backend.raw import read, read_once, read_part, write, write_part
 from ops.backend.vectors import (
     decode,
     encode,
@@ -42,13 +42,10 @@ from ops.embeddings.quantize.arithmetic import (
 )
 
 THREADS = 128
-# Hopper needs 72 registers and fits seven. Ampere would spill with more than four.
 BLOCKS_PER_SM = 4
 PIECE = 4
-# Pieces that a lane has in flight, and keeps in registers. More of them spread the cost of a slice's set-up,
-# but a group of fewer than FEWEST_LANES would no longer write whole sectors.
-FEW_HELD, MANY_HELD = 5, 10
-FEWEST_LANES = 8
+# Pieces that a lane has in flight, and keeps in registers.
+HELD = 5
 
 
 class Groups(NamedTuple):
@@ -69,9 +66,8 @@ def launcher(
         stride, unit = settings[0] * dtype.itemsize, PIECE * dtype.itemsize
     aligned = not (math.gcd(*dims) % PIECE or math.gcd(stride, misalignment) % unit)
     pieces = -(-sum(dims) // (len(dims) * PIECE))
-    held = MANY_HELD if aligned and pieces > FEWEST_LANES * FEW_HELD else FEW_HELD
-    log_lanes, slices = (min(max(-(-pieces // held), 1), WARP) - 1).bit_length(), rows * len(dims)
-    kernel = (_restore if restoring else _quantize)(dtype, bits, aligned, held)
+    log_lanes, slices = (min(max(-(-pieces // HELD), 1), WARP) - 1).bit_length(), rows * len(dims)
+    kernel = (_restore if restoring else _quantize)(dtype, bits, aligned)
     return kernel.on(device.index, -(-(slices << log_lanes) // THREADS), slices, *settings, log_lanes)
 
 
@@ -81,37 +77,37 @@ def code_alignment(bits: int) -> int:
 
 
 @backend.kernel(THREADS, BLOCKS_PER_SM)
-def _quantize(dtype: torch.dtype, bits: int, aligned: bool, count: int) -> Definition:
+def _quantize(dtype: torch.dtype, bits: int, aligned: bool) -> Definition:
     float_alignment = PIECE * dtype.itemsize if aligned else 1
     alignment = code_alignment(bits) if aligned else 1
 
     def body(task: Problem, groups: Groups) -> None:
-        """A slice of up to `count` pieces a lane is read once. The rest of a longer one is read twice."""
+        """A slice of up to HELD pieces a lane is read once. The rest of a longer one is read twice."""
         floats, packed, dim, first, lanes = _place(task, groups, task.source, task.target)
         pieces = pieces_in(dim)
-        held = array_like(splat(math.nan, PIECE), count)
+        held = array_like(splat(math.nan, PIECE), HELD)
         low, high = splat(math.inf, PIECE), splat(-math.inf, PIECE)
         if dim:
             # Reading the last piece again, in place of a branch, keeps all the loads in flight.
-            for k in range(count):
+            for k in range(HELD):
                 held[k] = _read_piece(
                     floats, min(uint32(first + k * lanes), uint32(pieces - 1)), dim, float_alignment
                 )
             low, high = lesser(held[0], math.inf), greater(held[0], -math.inf)
-            for k in range(1, count):
+            for k in range(1, HELD):
                 low, high = lesser(held[k], low), greater(held[k], high)
-        piece = uint32(first + count * lanes)
+        piece = uint32(first + HELD * lanes)
         while piece < pieces:
             values = _read_piece(floats, piece, dim, float_alignment)
             low, high, piece = lesser(values, low), greater(values, high), uint32(piece + lanes)
 
         lowest, highest = group_extremes(least(low), most(high), lanes)
         bias, multiplier, trailer = scaling(lowest, highest, dim, bits)
-        for k in range(count):
+        for k in range(HELD):
             codes = codes_of(held[k], bias, multiplier, bits)
             if uint32(first + k * lanes) < pieces:
                 write_codes(packed, uint32(first + k * lanes), dim, codes, bits, alignment)
-        piece = uint32(first + count * lanes)
+        piece = uint32(first + HELD * lanes)
         while piece < pieces:
             codes = codes_of(_read_piece(floats, piece, dim, float_alignment), bias, multiplier, bits)
             write_codes(packed, piece, dim, codes, bits, alignment)
@@ -123,28 +119,28 @@ def _quantize(dtype: torch.dtype, bits: int, aligned: bool, count: int) -> Defin
 
 
 @backend.kernel(THREADS, BLOCKS_PER_SM)
-def _restore(dtype: torch.dtype, bits: int, aligned: bool, count: int) -> Definition:
+def _restore(dtype: torch.dtype, bits: int, aligned: bool) -> Definition:
     float_alignment = PIECE * dtype.itemsize if aligned else 1
     alignment = code_alignment(bits) if aligned else 1
     size = PIECE * bits // 8
     piece_alignment = min(size, alignment)
 
     def body(task: Problem, groups: Groups) -> None:
-        """A lane asks for the scale, the bias and `count` pieces of codes before it uses any."""
+        """A lane asks for the scale, the bias and HELD pieces of codes before it uses any."""
         floats, packed, dim, first, lanes = _place(task, groups, task.target, task.source)
         pieces = pieces_in(dim)
         scale, bias = read_trailer(packed, dim, bits, alignment)
         while first < pieces:
             # A piece that is not whole reaches into the trailer, which is there to be read.
-            held = array_like(read(packed, int64(first) * size, size, piece_alignment), count)
-            for k in range(1, count):
+            held = array_like(read(packed, int64(first) * size, size, piece_alignment), HELD)
+            for k in range(1, HELD):
                 piece = min(uint32(first + k * lanes), uint32(pieces - 1))
                 held[k] = read(packed, int64(piece) * size, size, piece_alignment)
-            for k in range(count):
+            for k in range(HELD):
                 if uint32(first + k * lanes) < pieces:
                     values = muladd(unpack(held[k], bits), scale, bias)
                     write_piece(floats, uint32(first + k * lanes), dim, values, float_alignment)
-            first = uint32(first + count * lanes)
+            first = uint32(first + HELD * lanes)
 
     return Definition(body, [problem_type(True, dtype), _GROUPS])
 
@@ -170,7 +166,7 @@ def _read_piece(floats: Pointer, piece: int, dim: int, alignment: int) -> Any:
     """An alignment of 1 does not even promise that the piece is whole: NaN pads it."""
     at = int64(piece) * PIECE
     if alignment > 1:
-        return decode(read(floats, at, PIECE, alignment), floats)
+        return decode(read_once(floats, at, PIECE), floats)
     return first_lanes(decode(read_part(floats, at, PIECE, dim - at), floats), dim - at)
 
 
