@@ -13,6 +13,7 @@ from ops.embeddings.bags.api import TableBatchedEmbeddingBag
 from ops.embeddings.bags.layout import HEADER_BYTES, WEIGHT_BITS, Table, output_widths
 from ops.embeddings.quantize.bench import check_quantized, cycled, dims_of, misfit
 
+BOUNDS_MODES = ("none", "ignore", "warning", "fatal")
 OUTPUT_BITS = {"float": 0, "int8": 8, "int4": 4}
 # Errors beyond the output's own rounding, as shares of the largest output: that of float32 sums, and that of
 # FBGEMM's CUDA kernels, which round each weight to float16.
@@ -34,7 +35,7 @@ class Arguments(NamedTuple):
 def inputs(case: Case) -> tuple[Any, ...]:
     shape, random = case.shape, torch.Generator(case.device).manual_seed(case.seed)
     described, bits = described_tables(case), output_bits(case)
-    chosen(case, "bounds_check", ("none", "ignore", "warning", "fatal"))
+    chosen(case, "bounds_check", BOUNDS_MODES)
     if real("shape.zipf", shape["zipf"]) < 0 or not 0 <= real("shape.pruned", shape["pruned"]) <= 1:
         raise ValueError("shape.zipf must not be negative, and shape.pruned must be from 0 to 1")
     lengths = bag_lengths(

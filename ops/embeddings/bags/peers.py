@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops.backend.case import Case
+from ops.backend.case import Case, chosen
 from ops.embeddings.bags import bench
 from ops.embeddings.bags.layout import WEIGHT_BITS, Table, header_bytes
 from ops.embeddings.peers import lacks
@@ -30,7 +30,12 @@ def fbgemm(case: Case, *args: Any) -> Callable[[], Tensor]:
 
 
 def skip(case: Case) -> str | None:
-    return refusal(bench.described_tables(case), bench.output_bits(case), case.device)
+    if reason := refusal(bench.described_tables(case), bench.output_bits(case), case.device):
+        return reason
+    checks = chosen(case, "bounds_check", bench.BOUNDS_MODES) != "none"
+    if checks and not hasattr(torch.ops.fbgemm, "bounds_check_indices"):
+        return "this FBGEMM lacks its training libraries, which hold its bounds check"
+    return None
 
 
 def module(
