@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import hydra
 from omegaconf import DictConfig
 
-from runner import preflight
+from runner import kernel_code, preflight
 from runner.config import plan
 from runner.config.catalog import Catalog
 from runner.config.command import Command, quoted
@@ -68,8 +68,10 @@ def run_job(config: DictConfig) -> None:
 def _run_elsewhere(job: plan.Config) -> None:
     """A launcher has sent the job to another process, which adds to the same run with a worker of its own."""
     run = Run.open(job["out"])
-    catalog = Catalog(run.record()["config_dirs"])
-    session, cases = Session(run, catalog.folders), plan.plan_job(job, catalog)
+    record = run.record()
+    catalog = Catalog(record["config_dirs"])
+    session = Session(run, catalog.folders, kernel_code.files_of(run, record))
+    cases = plan.plan_job(job, catalog)
     try:
         found = preflight.find_devices(cases, session.supervisor)
         session.hardware = {device: one.name for device, one in found.items() if one.name}

@@ -23,6 +23,7 @@ keys:
   variant, impl                                the op's own names
   shape.FIELD, timing.FIELD                    replace one field
   threads, seed, repeats, out                  CPU threads; the inputs' seed; fresh workers; the folder
+  dump_code=true, manual_code=DIR              write each CUDA kernel's PTX; run the edited PTX in DIR
 
 {groups}
 

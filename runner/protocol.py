@@ -5,6 +5,7 @@ import mmap
 import struct
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from runner.config.schema import Device
@@ -21,6 +22,7 @@ class FindDevice:
 class Hardware:
     name: str | None
     absent: str | None  # why there is no such device
+    other_build: bool = False  # because torch is built for another maker's
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,38 @@ class TryFile:
     """Answered with what is wrong with an input file, or None."""
 
     entry: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CodeFiles:
+    """Where kernels' code is written, and the edited files that replace it. False if there is neither."""
+
+    dump: Path | None = None
+    manual: tuple[Path, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.dump or self.manual)
+
+    @property
+    def keys(self) -> str:
+        return " and ".join(["dump_code"] * bool(self.dump) + ["manual_code"] * bool(self.manual))
+
+
+@dataclass(frozen=True)
+class TryCode:
+    """Answered with what is wrong with one of `sources`, the originals of `files.manual`, or None."""
+
+    device: Device
+    files: CodeFiles
+    sources: tuple[Path, ...]
+
+
+@dataclass(frozen=True)
+class Replaced:
+    """An impl is about to launch edited code. It is sent at once, since that code may never return."""
+
+    index: int
+    file: str
 
 
 @dataclass(frozen=True)
@@ -67,6 +101,7 @@ class Finished:
     timed: list[Timed] = field(default_factory=list)
     ceilings: dict[str, float] = field(default_factory=dict)
     broken: bool = False  # the worker can measure no more, and impls with no answer need another
+    kernels: frozenset[str] = frozenset()  # those loaded so far, by the names of their files of code
 
 
 class Step(enum.IntEnum):

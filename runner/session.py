@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from runner import preflight
-from runner.protocol import Failure
+from runner.protocol import CodeFiles, Failure
 from runner.results import rows, store
 from runner.results.store import Run
 from runner.spec import CaseSpec
@@ -15,10 +15,11 @@ from runner.supervisor import Supervisor
 
 
 class Session:
-    def __init__(self, run: Run, folders: tuple[Path, ...]) -> None:
-        self.run, self.folders = run, folders
+    def __init__(self, run: Run, folders: tuple[Path, ...], code: CodeFiles) -> None:
+        self.run, self.folders, self.code = run, folders, code
         self.supervisor = Supervisor(folders, run.folder / store.LOG)
         self.hardware: dict[str, str] = {}  # of the devices that are present
+        self.kernels: set[str] = set()  # see `Finished.kernels`
         self._stored = {rows.key_of(row) for row in run.rows()}
         self._ceilings: set[str] = set()
         self._repeat: int | None = None
@@ -71,8 +72,9 @@ class Session:
         }
         skipped = [Failure(index, "skipped", reason) for index, reason in reasons.items() if reason]
         with store.writing(self.run.folder / store.LOG):
-            failures, finished = self.supervisor.measure(case, skipped)
-        made = rows.of_case(case, failures, finished, self.hardware[case.device.name])
+            failures, finished, replaced = self.supervisor.measure(case, skipped, self.code)
+        self.kernels |= finished.kernels
+        made = rows.of_case(case, failures, finished, replaced, self.hardware[case.device.name])
         self.run.append([row for row in made if rows.key_of(row) not in self._stored])
         self._stored.update(map(rows.key_of, made))
         if finished.ceilings:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from runner import blame
-from runner.protocol import Beacon, Failure, Finished, Step
+from runner.protocol import Beacon, CodeFiles, Failure, Finished, Replaced, Step
 from runner.spec import CaseSpec
 
 POLL_S = 0.1
@@ -49,17 +49,22 @@ class Supervisor:
         self._send(request)
         return self._receive()
 
-    def measure(self, case: CaseSpec, skipped: list[Failure]) -> tuple[list[Failure], Finished]:
+    def measure(
+        self, case: CaseSpec, skipped: list[Failure], code: CodeFiles
+    ) -> tuple[list[Failure], Finished, set[Replaced]]:
         """Gives an answer for every impl. After a lost worker, the impls that remain start again together."""
-        failed, finished = list(skipped), Finished()
+        failed, finished, replaced = list(skipped), Finished(), set()
         logged = self._log.stat().st_size if self._log.exists() else 0
         pending = sorted({*range(len(case.impls))} - {one.index for one in skipped})
         while pending:
             try:
-                self._send((case, pending))
-                while isinstance(answer := self._receive(), Failure):
-                    failed.append(answer)
-                    pending.remove(answer.index)
+                self._send((case, pending, code))
+                while isinstance(answer := self._receive(), Failure | Replaced):
+                    if isinstance(answer, Replaced):
+                        replaced.add(answer)
+                    else:
+                        failed.append(answer)
+                        pending.remove(answer.index)
                 finished = answer
                 if finished.broken:
                     self.stop()
@@ -70,7 +75,7 @@ class Supervisor:
         with contextlib.suppress(OSError):
             if self._log.stat().st_size > logged + MOST_LOG_BYTES:
                 os.truncate(self._log, logged + MOST_LOG_BYTES)
-        return failed, finished
+        return failed, finished, replaced
 
     def last_words(self) -> str:
         """The last line that a worker printed."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from runner import launch, machine, preflight
+from runner import kernel_code, launch, machine, preflight
 from runner.config import plan
 from runner.config.catalog import Catalog
 from runner.config.command import Command
@@ -34,16 +34,21 @@ def start(command: Command, catalog: Catalog, argv: list[str]) -> int:
             "there is nothing to measure: no variant that was chosen has an impl that was chosen"
         )
     preflight.check_modules(planned.cases, catalog.folders)
+    edited = kernel_code.sources(command.manual_code)
+    code = {"dump_code": command.dump_code, "manual_code": [path.name for path in edited]}
     signal.signal(signal.SIGTERM, _interrupt)
 
     run = Run.create(command.out)
-    session = Session(run, catalog.folders)
+    session = Session(run, catalog.folders, kernel_code.files_of(run, code))
     try:
         run.lock()
         session.supervisor.start()
         importlib.import_module("runner.results.table")  # pandas loads while the worker loads torch
         _find_devices(session, planned)
-        preflight.check_loading(list(session.missing(planned.cases)), catalog.folders, session.supervisor)
+        present = list(session.missing(planned.cases))
+        kernel_code.check(session.code, edited, present, session.supervisor)
+        preflight.check_loading(present, catalog.folders, session.supervisor)
+        kernel_code.keep_copies(session.code, edited)
         run.save_record(
             {
                 "command": argv,
@@ -60,6 +65,7 @@ def start(command: Command, catalog: Catalog, argv: list[str]) -> int:
                 "folder": os.getcwd(),
                 "config_dirs": [str(folder) for folder in catalog.folders],
                 "repeats": command.repeats,
+                **code,
                 "jobs": planned.jobs,
             }
         )
@@ -87,13 +93,15 @@ def resume(folder: str) -> int:
         raise UsageError(f"cannot resume with other library versions: {', '.join(differing)}")
     signal.signal(signal.SIGTERM, _interrupt)
 
-    session, devices = Session(run, catalog.folders), record["machine"]["devices"]
+    session = Session(run, catalog.folders, kernel_code.files_of(run, record))
+    devices = record["machine"]["devices"]
     cases = [case for case in cases if case.device.name in devices]
     try:
         found = preflight.find_devices(cases, session.supervisor)
         session.hardware = {device: one.name for device, one in found.items() if one.name}
         if differing := machine.differences(devices, session.hardware):
             raise UsageError(f"cannot resume on other hardware: {', '.join(differing)}")
+        kernel_code.check(session.code, session.code.manual, cases, session.supervisor)
         preflight.check_loading(cases, catalog.folders, session.supervisor)
         run.mend_last_line()
     except BaseException:
@@ -112,14 +120,16 @@ def report(source: str) -> int:
 
 
 def _find_devices(session: Session, planned: plan.Plan) -> None:
-    """An absent device is an error, unless the sweep has another."""
+    """An absent device is an error, unless the sweep has another. `auto` is silent on other makers' GPUs."""
     found = preflight.find_devices(planned.cases, session.supervisor)
     session.hardware = {device: one.name for device, one in found.items() if one.name}
-    absent = [f"device={device}: {one.absent}" for device, one in found.items() if one.absent]
+    absent = {device: f"device={device}: {one.absent}" for device, one in found.items() if one.absent}
     if not session.hardware:
-        raise UsageError(absent[0])
-    for message in absent:
-        _say(f"{message}; measuring on {', '.join(session.hardware)} only")
+        raise UsageError("; ".join(absent.values()))
+    named = {job["device"]["name"] for job in planned.jobs}
+    for device, message in absent.items():
+        if device in named or not found[device].other_build:
+            _say(f"{message}; measuring on {', '.join(session.hardware)} only")
 
 
 def _finish(session: Session, cases: list[CaseSpec], repeats: int, measure: Callable[[], None]) -> int:
@@ -149,10 +159,17 @@ def _finish(session: Session, cases: list[CaseSpec], repeats: int, measure: Call
         return 128 + getattr(stop, "number", signal.SIGINT)
 
     _say(f"Results: {run.name}")
+    if session.code.dump:
+        _say(kernel_code.dumped(run))
     statuses = set(results.rows["status"])
     if statuses <= {"skipped"}:
         raise UsageError("nothing was measured: every impl was skipped")
-    return 1 if statuses - set(NOT_FAILED) else 0
+    failed = bool(statuses - set(NOT_FAILED))
+    if unused := kernel_code.unused(session.code, results.rows["manual_code"], session.kernels):
+        if not failed:
+            raise UsageError(unused)
+        _say(f"warning: {unused}")  # an impl may have failed before it came to that kernel
+    return int(failed)
 
 
 def _versions(cases: Sequence[CaseSpec]) -> dict[str, str]:

@@ -1,2 +1,2 @@
 name: auto
-each_present: [cpu, cuda]
+each_present: [cpu, cuda, rocm]

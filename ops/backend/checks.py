@@ -82,7 +82,9 @@ def kernels_for(family: str, device: torch.device) -> ModuleType:
 
 
 def missing_for_cuda() -> str | None:
-    """Says what to install before CUDA kernels can be compiled, if anything."""
+    """Why CUDA kernels cannot be compiled and run, if they cannot."""
+    if torch.version.hip:
+        return "Numba-CUDA kernels need an NVIDIA GPU, and this torch is built for ROCm"
     if importlib.util.find_spec("numba_cuda") is None:
         return f"CUDA kernels need Numba-CUDA: {CUDA_INSTALL_HINT}"
     return None

@@ -6,6 +6,7 @@ which is also safe under graph capture.
 
 import ctypes
 import functools
+import json
 import struct
 import threading
 from collections.abc import Callable
@@ -25,6 +26,9 @@ _LAUNCH_CONFIG = f"{_GEOMETRY.size}sN16x"
 # The keys of a launch's `extra` list, by which all arguments go as one block.
 _BLOCK_ADDRESS, _BLOCK_SIZE = 1, 2
 
+# Told of each kernel as it is loaded on a device. It returns what stands for the driver's launch function.
+on_load: Callable[["Kernel", cuda_compile.Code, int], Callable[..., int]] | None = None
+
 
 class Kernel:
     """One specialisation, launched as `kernel.on(device_index, blocks)(*fields)`."""
@@ -38,27 +42,50 @@ class Kernel:
         self._definition = builder(*choices)
         self._codes = field_codes(self._definition.records)
         self._block = _ArgumentBlock(struct.calcsize(_LAUNCH_CONFIG + self._codes))
-        self._functions: dict[int, ctypes.c_void_p] = {}
+        self._loaded: dict[int, tuple[ctypes.c_void_p, Callable[..., int]]] = {}
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What tells this kernel from another of the same name."""
+        return self._choices, self._threads, self._resident
+
+    @property
+    def fields(self) -> list[str]:
+        """The name and type of each parameter."""
+        records = self._definition.records
+        return [f"{name} ({kind})" for one in records for name, kind in zip(one.fields, one, strict=True)]
 
     def compile(self, capability: tuple[int, int]) -> cuda_compile.Code:
         bounds = (self._threads, self._resident)
         return cuda_compile.compile_kernel(self._definition, self.name, capability, bounds)
 
+    def code(self, capability: tuple[int, int]) -> cuda_compile.Code:
+        """`compile`, through the cache on disk."""
+        target = capability, self._threads, self._resident, metadata.version("numba-cuda")
+        entry = Entry(self._builder, self._choices, target)
+        if (stored := entry.read()) is not None:
+            texts, _, cubin = stored.partition(b"\n")
+            ptx, resources = json.loads(texts)
+            return cuda_compile.Code(ptx, cubin, resources)
+        code = self.compile(capability)
+        entry.write(json.dumps([code.ptx, code.resources]).encode() + b"\n" + code.cubin)
+        return code
+
     def cubin(self, capability: tuple[int, int]) -> bytes:
-        entry = Entry(self._builder, self._choices, (capability, metadata.version("numba-cuda")))
-        if (cubin := entry.read()) is None:
-            cubin = self.compile(capability).cubin
-            entry.write(cubin)
-        return cubin
+        return self.code(capability).cubin
 
     def on(self, device: int, blocks: int, *last_fields: float) -> Callable[..., None]:
         """Returns a function that launches the kernel, given the fields that come before `last_fields`."""
-        function = self._functions.get(device) or self._load(device)
+        function, start = self._loaded.get(device) or self._load(device)
         split = len(self._codes) - len(last_fields)
         geometry = _GEOMETRY.pack(blocks, 1, 1, self._threads, 1, 1, 0)
         last = struct.pack(self._codes[split:], *last_fields)
         pack_into = _packer(f"{_LAUNCH_CONFIG}{self._codes[:split]}{len(last)}s")
-        block, start = self._block, driver.launch()
+        block = self._block
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
         def launch(*fields: float) -> None:
@@ -77,7 +104,7 @@ class Kernel:
 
         return launch
 
-    def _load(self, device: int) -> ctypes.c_void_p:
+    def _load(self, device: int) -> tuple[ctypes.c_void_p, Callable[..., int]]:
         capability = torch.cuda.get_device_capability(device)
         if capability < OLDEST_CAPABILITY:
             raise RuntimeError(
@@ -85,8 +112,10 @@ class Kernel:
                     *OLDEST_CAPABILITY, device, *capability
                 )
             )
-        self._functions[device] = driver.load(self.cubin(capability), self.name, device)
-        return self._functions[device]
+        code = self.code(capability)
+        start = on_load(self, code, device) if on_load else driver.launch()
+        self._loaded[device] = driver.load(code.cubin, self.name, device), start
+        return self._loaded[device]
 
 
 def kernel(threads: int, resident: int = 1) -> Callable[[Callable[..., Definition]], Callable[..., Kernel]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from cuda.bindings.nvjitlink import nvJitLinkError
 from cuda.core import Linker, LinkerOptions, ObjectCode
 from numba import cuda, void
 from numba.core.compiler_lock import global_compiler_lock
@@ -15,6 +16,7 @@ from numba.cuda import dispatcher
 from ops.backend.layout import Definition
 
 ENTRY_POINT = re.compile(r"\.entry\s+(\w+)")
+_COMPLAINT = re.compile(r"(?:line (\d+); )?(?:error|fatal) +: +(.+)")
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,30 @@ def compile_kernel(
             launch_bounds=launch_bounds,
         )
     [mangled] = ENTRY_POINT.findall(ptx)
-    ptx = ptx.replace(mangled, name)
+    return assemble(ptx.replace(mangled, name), capability)
 
-    # NVVM may write newer PTX than the driver reads, so the driver is given machine code.
-    options = LinkerOptions(arch="sm_{}{}".format(*capability), ptxas_options=["-v"], verbose=True)
-    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
-    return Code(ptx, bytes(linker.link("cubin").code), linker.get_info_log())
+
+def assemble(ptx: str, capability: tuple[int, int]) -> Code:
+    """NVVM may write newer PTX than the driver reads, so the driver is given machine code."""
+    arch = "sm_{}{}".format(*capability)
+    # A hit in the linker's own cache would leave ptxas, and so its figures, out.
+    options = LinkerOptions(arch=arch, ptxas_options=["-v"], verbose=True, no_cache=True)
+    try:
+        linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
+        cubin = bytes(linker.link("cubin").code)
+    except nvJitLinkError as error:
+        raise ValueError(f"the PTX does not assemble for {arch}: {_complaint(str(error), ptx)}") from error
+    return Code(ptx, cubin, linker.get_info_log())
+
+
+def _complaint(log: str, ptx: str) -> str:
+    """The assembler's first error, with the line that it is about."""
+    if not (found := _COMPLAINT.search(log)):
+        return " ".join(log.replace("\0", "").split())
+    if not found[1]:
+        return found[2]
+    line = "".join(ptx.split("\n")[int(found[1]) - 1 :][:1])
+    return f"line {found[1]}: {found[2]}: `{' '.join(line.split())}`"
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from runner.config.shapes import MOST_CASES
 from runner.errors import UsageError, unknown
 
 MOST_JOBS = 10_000
-_KEYS = (*GROUPS, "variant", "impl", "threads", "seed", "repeats", "out")
+_KEYS = (*GROUPS, "variant", "impl", "threads", "seed", "repeats", "out", "dump_code", "manual_code")
 _TIMING_KEYS = [f"timing.{member.name}" for member in dataclasses.fields(Timing)]
 # Rows already differ by these, so sweeping them needs no further entry in `params`.
 _IN_THE_ROW = ("op", "shape", "dtype", "device", "threads", "timing.cache", "timing.cuda_graph")
@@ -42,6 +42,8 @@ class Command:
     multiruns: list[Multirun]
     repeats: int
     out: str | None
+    dump_code: bool
+    manual_code: str | None
 
 
 def parse(typed: list[str], catalog: Catalog) -> Command:
@@ -56,22 +58,33 @@ def parse(typed: list[str], catalog: Catalog) -> Command:
             for part in _sweep_parts(name, catalog)
         ]
 
-    multiruns, repeats, out = [], 1, None
+    multiruns, repeats, out, code = [], 1, None, set()
     for source, part in parts:
         try:
             out = part.pop("out", out)
             if "repeats" in part:
                 values = _values(_override("repeats", part.pop("repeats")))
                 repeats = count(values if values[1:] else values[0], "repeats", least=1)
+            code.add(_code_options(part.pop("dump_code", "false"), part.pop("manual_code", "null")))
             multiruns.append(_multirun(part, catalog))
         except UsageError as error:
             ours = source and not any(text in str(error) for text in (*given, *given.values()))
             raise UsageError(f"{source}{error}") if ours else error from None
-    return Command(multiruns, repeats, out or None)
+    if len(code) > 1:  # a worker loads each kernel once
+        raise UsageError("dump_code and manual_code hold for a whole run, so its parts must agree on them")
+    return Command(multiruns, repeats, out or None, *code.pop())
 
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def _code_options(dump: str, manual: str) -> tuple[bool, str | None]:
+    if dump.lower() not in ("true", "false"):
+        raise UsageError(f"dump_code must be true or false, not '{dump}'")
+    if not manual:
+        raise UsageError("manual_code= names no folder")
+    return dump.lower() == "true", None if manual in ("null", "None") else manual
 
 
 def _rejoin(typed: list[str]) -> list[str]:

@@ -189,7 +189,7 @@ def _hint(missing: str, shape: shapes.Shape) -> str:
 
 def _settings(job: Config, timing: Timing, device: Device) -> dict[str, Any]:
     settings = {"threads": job["threads"], "cache": timing.cache or device.cache}
-    if timing.cuda_graph and device.name.startswith("cuda"):
+    if timing.cuda_graph and device.name.startswith(("cuda", "rocm")):
         settings["cuda_graph"] = True
     for key in job["swept"]:
         value: Any = job

@@ -45,6 +45,7 @@ class Device:
     name: str = "auto"
     aliases: list[str] = field(default_factory=list)
     clock: str | None = None
+    editor: str | None = None
     cache: str = "hot"
     tie_below: float = 0.02
     each_present: list[str] = field(default_factory=list)

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from runner.results.compare import Change, Comparison, figure
 from runner.results.rows import KEY, Row
-from runner.results.text import describe_cases, duration, printable, significant
+from runner.results.text import EDITED_MARK, describe_cases, duration, printable, significant
 
 _HEADS = ("case", "impl", "old", "new", "cost", "interval", "verdict")
 
@@ -50,6 +50,7 @@ def as_json(comparison: Comparison) -> str:
         return row and {
             "status": row["status"],
             "reason": row["reason"],
+            "manual_code": row["manual_code"],
             "value": figure(row, comparison.metric),
         }
 
@@ -71,7 +72,10 @@ def _lines(comparison: Comparison) -> tuple[str, list[tuple[Change, list[str]]]]
     title, names = describe_cases([change.row for change in changes])
     lines = []
     for change, name in zip(changes, names, strict=True):
-        values = [_value(row, comparison.metric) for row in (change.old, change.new)]
+        values = [
+            EDITED_MARK * bool(row and row["manual_code"]) + _value(row, comparison.metric)
+            for row in (change.old, change.new)
+        ]
         interval = "" if change.low is None else f"{_percent(change.low)} to {_percent(change.high)}"
         verdict = change.verdict if change.gated else f"({change.verdict})"
         label = printable(change.row["label"] or change.row["impl"])
@@ -85,6 +89,12 @@ def _closing(comparison: Comparison, lines: list[tuple[Change, list[str]]]) -> l
         for change, cells in lines
         if change.new and change.verdict in ("failing", "lost")
     ]
+    for side in ("old", "new"):
+        rows = [row for change, _ in lines if (row := getattr(change, side))]
+        if files := sorted({file for row in rows for file in row["manual_code"].split()}):
+            closing.append(
+                printable(f"{EDITED_MARK} In {side.upper()}, manual code replaced {', '.join(files)}")
+            )
     if drifts := sorted(change.drift for change, _ in lines if change.drift):
         span = " to ".join(dict.fromkeys((_percent(drifts[0]), _percent(drifts[-1]))))
         closing.append(

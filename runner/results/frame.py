@@ -90,6 +90,8 @@ def _merged(run: Run) -> pd.DataFrame:
 def _merge(repeats: list[Row]) -> Row:
     """One row for all repeats. A failure in any is a failure, and a win needs all of them."""
     merged = {"repeats": len(repeats), "each_repeat": "{}"}
+    edited = {name for row in repeats for name in row.get("manual_code", "").split()}
+    merged["manual_code"] = " ".join(sorted(edited))
     unmeasured = sorted(
         (row for row in repeats if row["status"] != "ok"), key=lambda row: row["status"] in NOT_FAILED
     )

@@ -4,12 +4,13 @@ import json
 import math
 import platform
 import statistics
+from collections.abc import Collection
 from typing import Any
 
 from runner import stats
 from runner.config.schema import as_list
 from runner.config.shapes import as_json
-from runner.protocol import Failure, Finished, Timed
+from runner.protocol import Failure, Finished, Replaced, Timed
 from runner.spec import CaseSpec, Impl
 
 Row = dict[str, Any]
@@ -23,7 +24,7 @@ FIGURES = (
 )  # fmt: skip
 COLUMNS = (
     *KEY, "status", "reason", *FIGURES, "metrics", "notes", "verdict", "baseline", "stopped", "label",
-    "settings", "machine", "hardware", "matrix",
+    "settings", "machine", "hardware", "matrix", "manual_code",
 )  # fmt: skip
 NOT_FAILED = ("ok", "skipped")
 NOTE_SEPARATOR = "; "
@@ -50,7 +51,9 @@ def key_of(row: Row) -> tuple[Any, ...]:
     return (*(row[column] for column in KEY), row["repeat"])
 
 
-def of_case(case: CaseSpec, failures: list[Failure], finished: Finished, hardware: str) -> list[Row]:
+def of_case(
+    case: CaseSpec, failures: list[Failure], finished: Finished, replaced: Collection[Replaced], hardware: str
+) -> list[Row]:
     """One row for each impl, in the order of the op's file."""
     found: dict[int, Row] = {one.index: {"status": one.status, "reason": one.reason} for one in failures}
     if timed := finished.timed:
@@ -58,6 +61,8 @@ def of_case(case: CaseSpec, failures: list[Failure], finished: Finished, hardwar
         verdicts = stats.verdicts([one.work_s for one in timed], case.device.tie_below)
         for one, verdict in zip(timed, verdicts, strict=True):
             found[one.index] = _figures(case, one, baseline, finished.ceilings) | {"verdict": verdict}
+    for index, row in found.items():
+        row["manual_code"] = " ".join(sorted(one.file for one in replaced if one.index == index))
 
     blank = dict.fromkeys(COLUMNS, "") | dict.fromkeys(FIGURES) | {"metrics": "{}"}
     shared = {"settings": as_json(case.settings), "machine": platform.node(), "hardware": hardware}

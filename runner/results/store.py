@@ -16,6 +16,7 @@ from runner.results.rows import Row
 FORMAT_VERSION = 1
 OUTPUTS = Path("outputs")
 RECORD, ROWS, LOG, SUMMARY, CSV = "run.json", "rows.jsonl", "worker.log", "summary.json", "results.csv"
+DUMPED, EDITED = "code", "manual_code"  # folders
 
 
 class Run:

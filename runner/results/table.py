@@ -10,7 +10,7 @@ from rich.text import Text
 
 from runner.results import extras
 from runner.results.rows import CASE, NOT_FAILED, NOTE_SEPARATOR, Row
-from runner.results.text import describe_cases, duration, printable, significant
+from runner.results.text import EDITED_MARK, describe_cases, duration, printable, significant
 
 IMPL_WIDTH = 18  # a time, a speed-up, the marks and the padding
 OTHER_WIDTH = 28  # the least for the case and the roofline
@@ -50,6 +50,9 @@ def show(frame: pd.DataFrame, console: Console) -> None:
         _footnote(
             console, "~", f"{note}: {_whose([row for row in rows if note in _notes(row)], rows)}", "yellow"
         )
+    for file in dict.fromkeys(file for row in rows for file in row["manual_code"].split()):
+        whose = _whose([row for row in rows if file in row["manual_code"].split()], rows)
+        _footnote(console, EDITED_MARK, f"manual code: {whose}: {file}", "magenta")
 
 
 def _times(rows: list[Row], width: int, numbers: dict[tuple[str, str], int]) -> Table:
@@ -102,9 +105,10 @@ def _add_section(
 def _cell(row: Row | None, case: Case, numbers: dict[tuple[str, str], int]) -> Text:
     if row is None:
         return Text()
+    edited = EDITED_MARK * bool(row["manual_code"])
     if row["status"] != "ok":
         style = "dim" if row["status"] in NOT_FAILED else "bold red"
-        return Text(f"{row['status']} [{numbers[row['status'], row['reason']]}]", style)
+        return Text(f"{edited}{row['status']} [{numbers[row['status'], row['reason']]}]", style)
 
     baseline = case.get(row["baseline"])
     rivals = bool(row["verdict"])
@@ -113,7 +117,7 @@ def _cell(row: Row | None, case: Case, numbers: dict[tuple[str, str], int]) -> T
     def line(time_us: float, speedup: float) -> str:
         return duration(time_us) + (f" {significant(speedup) + 'x':>5}" if compared else "")
 
-    marks = _MARKS.get(row["verdict"], "") + "~" * bool(row["notes"])
+    marks = _MARKS.get(row["verdict"], "") + "~" * bool(row["notes"]) + edited
     cell = Text(marks + line(row["time_us"], row["speedup"]), _STYLES.get(row["verdict"], ""))
     if _has_call_time(row):
         call = line(row["call_us"], (compared or row)["call_us"] / row["call_us"])

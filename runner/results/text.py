@@ -10,6 +10,7 @@ from rich.console import Console
 from runner.results.rows import Row
 
 PIPED_WIDTH = 100
+EDITED_MARK = "!"  # of a row that ran edited code
 
 
 def console() -> Console:

@@ -9,7 +9,13 @@ from dataclasses import dataclass, field
 import torch
 
 from runner.config.schema import Device, Timing
+from runner.errors import UsageError
+from runner.protocol import Hardware
 from runner.worker.calls import Work, find
+
+
+class OtherBuild(UsageError):
+    """There is no such device because torch is built for another maker's."""
 
 
 @dataclass
@@ -89,6 +95,13 @@ def clock_for(device: Device) -> Clock:
     if key not in _clocks:
         _clocks[key] = find(device.clock)(device.name)
     return _clocks[key]
+
+
+def find_hardware(device: Device) -> Hardware:
+    try:
+        return Hardware(clock_for(device).hardware(), None)
+    except UsageError as error:
+        return Hardware(None, str(error), isinstance(error, OtherBuild))
 
 
 def calls_in(seconds: float, call_s: float) -> int:

@@ -11,7 +11,7 @@ import torch
 from runner.config.schema import Timing
 from runner.errors import UsageError
 from runner.worker.calls import Work
-from runner.worker.clock import Clock, Subject, calls_in
+from runner.worker.clock import Clock, OtherBuild, Subject, calls_in
 
 LEAST_HOLD_S = 50e-6
 # An impl that is still in its call when a hold this long ends is waiting for the device.
@@ -27,6 +27,7 @@ THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 
 class CudaClock(Clock):
     def __init__(self, name: str) -> None:
+        self._check_build()
         if not torch.cuda.is_available():
             built = torch.backends.cuda.is_built()
             raise UsageError(
@@ -34,7 +35,7 @@ class CudaClock(Clock):
             )
         index, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
         if index >= found:
-            raise UsageError(f"the last GPU is cuda:{found - 1}")
+            raise UsageError(f"the last GPU is {name.partition(':')[0]}:{found - 1}")
         self.device = torch.device("cuda", index)
         self._properties = torch.cuda.get_device_properties(index)
         self.cache_bytes = self._properties.L2_cache_size
@@ -130,6 +131,10 @@ class CudaClock(Clock):
         throttled = (self._ask_nvml("nvmlDeviceGetCurrentClocksThrottleReasons") or 0) & THROTTLED
         found = ["the GPU was throttled by its power or heat limit"] if throttled else []
         return [*found, "another process was using the GPU"] if self.is_shared() else found
+
+    def _check_build(self) -> None:
+        if torch.version.hip:
+            raise OtherBuild("this torch is built for ROCm, whose GPUs are device=rocm")
 
     def _ask_nvml(self, function: str) -> Any:
         if self._nvml:

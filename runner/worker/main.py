@@ -7,7 +7,7 @@ import sys
 from multiprocessing.connection import Connection
 
 from runner.errors import UsageError
-from runner.protocol import Beacon, FindDevice, Hardware, TryFile, TryImport
+from runner.protocol import Beacon, FindDevice, TryCode, TryFile, TryImport
 from runner.worker import allocator, watch
 
 
@@ -22,7 +22,7 @@ def main() -> None:
 
     # These import torch, which must find the allocator already set, and takes seconds that need watching.
     gc.disable()
-    from runner.worker import calls, clock, inputs, measure
+    from runner.worker import calls, clock, editor, inputs, measure
 
     gc.freeze()
     gc.enable()
@@ -36,13 +36,15 @@ def main() -> None:
         try:
             match request:
                 case FindDevice(device):
-                    answer = Hardware(clock.clock_for(device).hardware(), None)
+                    answer = clock.find_hardware(device)
                 case TryImport(path):
                     calls.find(path)
                 case TryFile(entry):
                     inputs.read_file(entry)
-                case (case, pending):
-                    answer = measure.Measurement(case, pending, watcher, connection.send).run()
+                case TryCode(device, files, sources):
+                    editor.check(device, files, sources)
+                case (case, pending, files):
+                    answer = measure.Measurement(case, pending, files, watcher, connection.send).run()
         except UsageError as error:
-            answer = Hardware(None, str(error)) if isinstance(request, FindDevice) else str(error)
+            answer = str(error)
         connection.send(answer)

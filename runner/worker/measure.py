@@ -15,7 +15,7 @@ import torch
 
 from runner import blame
 from runner.errors import describe
-from runner.protocol import Failure, Finished, Step, Timed
+from runner.protocol import CodeFiles, Failure, Finished, Replaced, Step, Timed
 from runner.spec import CaseSpec, Impl
 from runner.worker import allocator, calls, inputs, roofline, rounds
 from runner.worker.arguments import Arguments, tensor_bytes
@@ -23,6 +23,7 @@ from runner.worker.case import case_of
 from runner.worker.checking import Expectation, spoil
 from runner.worker.clock import Subject, clock_for
 from runner.worker.closeness import Mismatch
+from runner.worker.editor import editor_for
 from runner.worker.load import LoadMeter
 from runner.worker.settings import Settings
 from runner.worker.watch import Watcher
@@ -47,14 +48,21 @@ class _Trial:
     bytes: float | None = None
     flops: float | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
+    replaced: set[str] = field(default_factory=set)  # the files of edited code that it has launched
 
 
 class Measurement:
     def __init__(
-        self, spec: CaseSpec, pending: list[int], watcher: Watcher, send: Callable[[Failure], None]
+        self,
+        spec: CaseSpec,
+        pending: list[int],
+        code: CodeFiles,
+        watcher: Watcher,
+        send: Callable[[Failure | Replaced], None],
     ) -> None:
         self._spec, self._timing, self._watcher, self._send = spec, spec.timing, watcher, send
         self._clock = clock_for(spec.device)
+        self._editor = editor_for(spec.device, code)
         self._case = case_of(spec, self._clock.device)
         self._trials = {index: _Trial(spec.impls[index]) for index in pending}
         self._notes: list[str] = []
@@ -73,8 +81,8 @@ class Measurement:
                 self._clock.end_case()
                 allocator.release()
         except _DeviceLost:
-            return dataclasses.replace(finished, broken=True)
-        return finished
+            finished = dataclasses.replace(finished, broken=True)
+        return dataclasses.replace(finished, kernels=frozenset(self._editor.loaded if self._editor else ()))
 
     def _measure(self) -> Finished:
         for index, trial in self._each():
@@ -140,6 +148,7 @@ class Measurement:
                     self._bind(trial, arguments, first)
                 with self._clock.checking():
                     result = trial.subject.work()
+                self._run_edited_code_for(None)
                 self._watcher.begin(Step.IMPL, index, max(HARNESS_S, self._timing.timeout_s), 0)
                 try:
                     if (error := expected[reference].verify(trial.impl, result)) is not None:
@@ -225,6 +234,7 @@ class Measurement:
             allowed_s if step > Step.INPUTS else max(HARNESS_S, allowed_s),
             self._timing.compile_s,
         )
+        self._run_edited_code_for(index if step == Step.IMPL else None)
         try:
             yield
         except _DeviceLost:
@@ -241,6 +251,22 @@ class Measurement:
         finally:
             self._watcher.begin(Step.HARNESS, 0, HARNESS_S, 0)
             self._settings.restore()
+
+    def _run_edited_code_for(self, index: int | None) -> None:
+        """Inputs, references and checks keep the generated code, so that an edit is never its own judge."""
+        if self._editor is None:
+            return
+        if index is None:
+            self._editor.on_launch = None
+            return
+        replaced = self._trials[index].replaced
+
+        def on_launch(file: str) -> None:
+            if file not in replaced:
+                replaced.add(file)
+                self._send(Replaced(index, file))
+
+        self._editor.on_launch = on_launch
 
     def _fail(self, failures: list[Failure]) -> None:
         for failure in failures:
