@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -8,7 +10,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SHARED_SWEEPS = {"sweep", "wrong", "main_job", "finished"}
-FAMILIES = {"calibration", "embeddings"}
+FAMILIES = {"calibration", "depthwise", "embeddings"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,10 +23,12 @@ def pytest_collection_modifyitems(items):
 
 
 def _group(item):
-    """Tests that share a sweep, or a family's CPU kernels, go to one process, which does the work once."""
+    """Tests that share a sweep, or a family's kernels, go to one process, which does the work once."""
     if item.get_closest_marker("xdist_group"):
         return None
     family = "calibration" if item.path.stem == "test_main_job" else item.path.parent.name
+    if getattr(item, "callspec", None) and item.callspec.params.get("place") == "emulated":
+        return f"emulated_{family}"
     if family in FAMILIES and item.path.stem != "test_cuda" and not item.get_closest_marker("gpu"):
         return family
     return item.module.__name__ if SHARED_SWEEPS & set(item.fixturenames) else None
@@ -33,3 +37,24 @@ def _group(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture(params=["cpu", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """The device of the tensors, for each kind of kernel. A family's own `launched` sets up the emulator."""
+    if request.param == "emulated":
+        request.getfixturevalue("launched")
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture
+def free_gib():
+    """A function that skips the test unless the GPU has so much memory to spare."""
+
+    def require(gib):
+        gc.collect()
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < gib * 2**30:
+            pytest.skip(f"needs {gib} GiB of GPU memory")
+
+    return require

@@ -157,7 +157,7 @@ def exp(_: Any, x: Any) -> Any:
 def widened(context: Any, builder: Any, stored: Any, bits: Any) -> Any:
     """Generates the float32 of a 16-bit float."""
     if stored == BFLOAT16_BITS:
-        return _call(context, builder, _from_bfloat16, float32(stored), [bits])
+        return builder.bitcast(builder.shl(builder.zext(bits, _I32), _I32(16)), _F32)
     if on_cuda(builder):
         return builder.asm(ir.FunctionType(_F32, [_I16]), "cvt.f32.f16 $0, $1;", "=f,h", [bits], False)
     if converts_half(context):
@@ -200,10 +200,6 @@ def cpu_has(context: Any, feature: str) -> bool:
 def converts_half(context: Any) -> bool:
     """Without the instructions LLVM calls a library function that is not there, and the process dies."""
     return cpu_has(context, "f16c") or platform.machine() in ("aarch64", "arm64")
-
-
-def _from_bfloat16(bits: int) -> Any:
-    return float32_from(uint32(bits) << 16)
 
 
 def _to_bfloat16(value: float) -> Any:

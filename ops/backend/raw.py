@@ -121,7 +121,7 @@ def read_if(_: Any, pointer: Any, index: Any, count: Any, wanted: Any) -> Any:
     bits = count.literal_value * pointer.dtype.bitwidth
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _load_global(builder, "nc", args[0], args[1], bits, builder.zext(args[3], _I32))
+        return load_global(builder, "nc", builder.gep(args[0], [args[1]]), bits, builder.zext(args[3], _I32))
 
     return raw_type(bits)(pointer, types.int64, count, types.boolean), generate
 
@@ -137,27 +137,50 @@ def read_once(_: Any, pointer: Any, index: Any, count: Any) -> Any:
     bits = count.literal_value * pointer.dtype.bitwidth
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _load_global(builder, "cs", args[0], args[1], bits)
+        return load_global(builder, "cs", builder.gep(args[0], [args[1]]), bits)
 
     return raw_type(bits)(pointer, types.int64, count), generate
 
 
-def _load_global(builder: Any, hint: str, pointer: Any, index: Any, bits: int, wanted: Any = None) -> Any:
-    words, given = bits // 32, [builder.ptrtoint(builder.gep(pointer, [index]), ir.IntType(64))]
-    outputs = [f"${word}" for word in range(words)]
-    target = f".v{words}.u32 {{{', '.join(outputs)}}}" if words > 1 else ".u32 $0"
-    code, constraints = f"ld.global.{hint}{target}, [${words}];", "=r," * words + "l"
+def load_global(builder: Any, hint: str, address: Any, bits: int, wanted: Any = None) -> Any:
+    """Generates one load on CUDA, of 16 to 128 bits. With `wanted`, an int32, it gives zero if that is."""
+    word, letter, words, suffix, registers = _registers(bits)
+    given = [builder.ptrtoint(address, ir.IntType(64)), *([] if wanted is None else [wanted])]
+    code = f"ld.global.{hint}{suffix} {registers}, [${words}];"
     if wanted is not None:
-        zeros = " ".join(f"mov.u32 {output}, 0;" for output in outputs)
+        zeros = " ".join(f"mov.u{word.width} ${place}, 0;" for place in range(words))
         code = f"{{ .reg .pred p; setp.ne.u32 p, ${words + 1}, 0; {zeros} @p {code} }}"
-        given, constraints = [*given, wanted], constraints + ",r"
-    result = ir.LiteralStructType([_I32] * words) if words > 1 else _I32
-    loaded = builder.asm(
-        ir.FunctionType(result, [value.type for value in given]), code, constraints, given, True
+    kind = ir.FunctionType(
+        ir.LiteralStructType([word] * words) if words > 1 else word, [one.type for one in given]
     )
+    loaded = builder.asm(kind, code, ",".join([*[f"={letter}"] * words, *"lr"[: len(given)]]), given, True)
     if words == 1:
         return loaded
     return builder.bitcast(joined(builder, cgutils.unpack_tuple(builder, loaded, words)), ir.IntType(bits))
+
+
+def store_global(builder: Any, address: Any, raw: Any, wanted: Any = None) -> None:
+    """Generates one store on CUDA, under the terms of `load_global`."""
+    word, letter, words, suffix, registers = _registers(raw.type.width)
+    given = lanes_of(builder, builder.bitcast(raw, ir.VectorType(word, words))) if words > 1 else [raw]
+    given += [builder.ptrtoint(address, ir.IntType(64)), *([] if wanted is None else [wanted])]
+    code = f"st.global{suffix} [${words}], {registers};"
+    if wanted is not None:
+        code = f"{{ .reg .pred p; setp.ne.u32 p, ${words + 1}, 0; @p {code} }}"
+    constraints = ",".join((letter * words + "lr")[: len(given)])
+    builder.asm(ir.FunctionType(ir.VoidType(), [one.type for one in given]), code, constraints, given, True)
+
+
+def _registers(bits: int) -> tuple[Any, str, int, str, str]:
+    """The type, constraint and number of those that hold `bits`, the opcode's suffix, and the operand."""
+    if bits <= 32:
+        return ir.IntType(bits), "r" if bits == 32 else "h", 1, f".u{bits}", "$0"
+    words = bits // 32
+    return _I32, "r", words, f".v{words}.u32", f"{{{', '.join(f'${place}' for place in range(words))}}}"
+
+
+def lanes_of(builder: Any, vector: Any) -> list[Any]:
+    return [builder.extract_element(vector, _I32(place)) for place in range(vector.type.count)]
 
 
 def joined(builder: Any, values: Any) -> Any:

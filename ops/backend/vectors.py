@@ -15,7 +15,7 @@ from numba.extending import intrinsic, models, register_model
 
 from ops.backend.floats import converts_half, cpu_has, narrowed, on_cuda, real_function, widened
 from ops.backend.layout import BFLOAT16_BITS
-from ops.backend.raw import constants, joined, raw_type
+from ops.backend.raw import constants, joined, lanes_of, raw_type
 
 _I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 
@@ -45,56 +45,58 @@ def splat(_: Any, value: Any, lanes: Any) -> Any:
 @intrinsic
 def decode(_: Any, raw: Any, like: Any) -> Any:
     """The values in `raw`, which holds floats of the kind that `like` points to."""
-    stored = like.dtype
-    lanes = raw.bitwidth // stored.bitwidth
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        floats = ir.VectorType(_F32, lanes)
-        if stored == float32:
-            return builder.bitcast(args[0], floats)
-        halves = builder.bitcast(args[0], ir.VectorType(_I16, lanes))
-        if on_cuda(builder) or not (stored == BFLOAT16_BITS or converts_half(context)):
-            return joined(
-                builder, [widened(context, builder, stored, one) for one in _lanes(builder, halves)]
-            )
-        if stored == BFLOAT16_BITS:
-            words = builder.zext(halves, ir.VectorType(_I32, lanes))
-            return builder.bitcast(builder.shl(words, words.type(16)), floats)
-        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
-
-    return Vector(lanes)(raw, like), generate
+    lanes = raw.bitwidth // like.dtype.bitwidth
+    return Vector(lanes)(raw, like), lambda context, builder, signature, args: decoded(
+        context, builder, like.dtype, args[0], lanes
+    )
 
 
 @intrinsic
 def encode(_: Any, vector: Any, like: Any) -> Any:
     """The inverse of `decode`. It rounds to nearest, ties to even."""
-    stored, lanes = like.dtype, vector.lanes
+    kind = raw_type(vector.lanes * like.dtype.bitwidth)
+    return kind(vector, like), lambda context, builder, signature, args: encoded(
+        context, builder, like.dtype, args[0]
+    )
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result = values = args[0]
-        if stored == float32:
-            pass
-        elif on_cuda(builder):
-            code = f"cvt.rn.{'bf16' if stored == BFLOAT16_BITS else 'f16'}x2.f32 $0, $2, $1;"
-            kind, each = ir.FunctionType(_I32, [_F32] * 2), _lanes(builder, values)
-            pairs = [builder.asm(kind, code, "=r,f,f", each[i : i + 2], False) for i in range(0, lanes, 2)]
-            result = joined(builder, pairs)
-        elif stored == BFLOAT16_BITS:
-            words = ir.VectorType(_I32, lanes)
-            bits = builder.bitcast(values, words)
-            odd = builder.and_(builder.lshr(bits, words(16)), words(1))
-            rounded = builder.lshr(builder.add(builder.add(bits, odd), words(0x7FFF)), words(16))
-            rounded = builder.select(builder.fcmp_ordered("ord", values, values), rounded, words(0x7FC0))
-            result = builder.trunc(rounded, ir.VectorType(_I16, lanes))
-        elif converts_half(context):
-            result = builder.fptrunc(values, ir.VectorType(ir.HalfType(), lanes))
-        else:
-            result = joined(
-                builder, [narrowed(context, builder, stored, one) for one in _lanes(builder, values)]
-            )
-        return builder.bitcast(result, ir.IntType(lanes * stored.bitwidth))
 
-    return raw_type(lanes * stored.bitwidth)(vector, like), generate
+def decoded(context: Any, builder: Any, stored: Any, raw: Any, lanes: int) -> Any:
+    """Generates `decode`."""
+    if isinstance(stored, types.Float):
+        return builder.bitcast(raw, ir.VectorType(context.get_value_type(stored), lanes))
+    floats, halves = ir.VectorType(_F32, lanes), builder.bitcast(raw, ir.VectorType(_I16, lanes))
+    if on_cuda(builder) or not (stored == BFLOAT16_BITS or converts_half(context)):
+        return joined(builder, [widened(context, builder, stored, one) for one in lanes_of(builder, halves)])
+    if stored == BFLOAT16_BITS:
+        words = builder.zext(halves, ir.VectorType(_I32, lanes))
+        return builder.bitcast(builder.shl(words, words.type(16)), floats)
+    return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
+
+
+def encoded(context: Any, builder: Any, stored: Any, values: Any) -> Any:
+    """Generates `encode`."""
+    result, lanes = values, values.type.count
+    if isinstance(stored, types.Float):
+        pass
+    elif on_cuda(builder) and lanes > 1:
+        code = f"cvt.rn.{'bf16' if stored == BFLOAT16_BITS else 'f16'}x2.f32 $0, $2, $1;"
+        kind, each = ir.FunctionType(_I32, [_F32] * 2), lanes_of(builder, values)
+        pairs = [builder.asm(kind, code, "=r,f,f", each[i : i + 2], False) for i in range(0, lanes, 2)]
+        result = joined(builder, pairs)
+    elif on_cuda(builder) or not (stored == BFLOAT16_BITS or converts_half(context)):
+        result = joined(
+            builder, [narrowed(context, builder, stored, one) for one in lanes_of(builder, values)]
+        )
+    elif stored == BFLOAT16_BITS:
+        words = ir.VectorType(_I32, lanes)
+        bits = builder.bitcast(values, words)
+        odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+        rounded = builder.lshr(builder.add(builder.add(bits, odd), words(0x7FFF)), words(16))
+        rounded = builder.select(builder.fcmp_ordered("ord", values, values), rounded, words(0x7FC0))
+        result = builder.trunc(rounded, ir.VectorType(_I16, lanes))
+    else:
+        result = builder.fptrunc(values, ir.VectorType(ir.HalfType(), lanes))
+    return builder.bitcast(result, ir.IntType(lanes * stored.bitwidth))
 
 
 @intrinsic(prefer_literal=True)
@@ -109,7 +111,7 @@ def unpack(_: Any, raw: Any, bits: Any) -> Any:
         wide = builder.zext(args[0], _I32) if raw.bitwidth < 32 else args[0]
         words = builder.bitcast(wide, ir.VectorType(_I32, wide.type.width // 32))
         if on_cuda(builder):
-            held = _lanes(builder, words)
+            held = lanes_of(builder, words)
             return joined(
                 builder, [_code(builder, held[i // each], i % each * width, mask) for i in range(lanes)]
             )
@@ -137,7 +139,7 @@ def unpack_subnormal(_: Any, raw: Any, bits: Any) -> Any:
     lanes = raw.bitwidth // width
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words = _lanes(builder, builder.bitcast(args[0], ir.VectorType(_I32, raw.bitwidth // 32)))
+        words = lanes_of(builder, builder.bitcast(args[0], ir.VectorType(_I32, raw.bitwidth // 32)))
         halves = [half for word in words for half in (word, builder.lshr(word, _I32(16)))]
         codes = [
             builder.and_(halves[start // 16], _I32(2**width - 1 << start % 16))
@@ -173,7 +175,7 @@ def pack(_: Any, vector: Any, bits: Any) -> Any:
                 "{ .reg .s32 a, b; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2;"
                 f"cvt.pack.sat.u{width}.s32.b32 $0, a, b, $3; }}"
             )
-            kind, values = ir.FunctionType(_I32, [_F32, _F32, _I32]), _lanes(builder, args[0])
+            kind, values = ir.FunctionType(_I32, [_F32, _F32, _I32]), lanes_of(builder, args[0])
             while values:
                 packed = builder.asm(kind, code, "=r,f,f,r", [values.pop(), values.pop(), packed], False)
             return builder.trunc(packed, whole)
@@ -211,7 +213,7 @@ def _apply(builder: Any, instruction: str, on_cpu: Callable[..., Any], *args: An
         return on_cpu(builder, *args)
     code = f"{instruction}.f32 {', '.join(f'${place}' for place in range(len(args) + 1))};"
     kind, constraints = ir.FunctionType(_F32, [_F32] * len(args)), "=f" + ",f" * len(args)
-    columns = zip(*(_lanes(builder, arg) for arg in args), strict=True)
+    columns = zip(*(lanes_of(builder, arg) for arg in args), strict=True)
     return joined(builder, [builder.asm(kind, code, constraints, list(one), False) for one in columns])
 
 
@@ -305,10 +307,6 @@ def _code(builder: Any, word: Any, shift: int, mask: int) -> Any:
         ir.FunctionType(_I32, [_I32] * 2), code, "=r,r,r", [word, _I32(127 + exponent << 23)], False
     )
     return builder.fsub(builder.bitcast(bits, _F32), _F32(2.0**exponent))
-
-
-def _lanes(builder: Any, vector: Any) -> list[Any]:
-    return [builder.extract_element(vector, _I32(place)) for place in range(vector.type.count)]
 
 
 def _spread(builder: Any, value: Any, lanes: int) -> Any:

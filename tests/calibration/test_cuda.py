@@ -81,9 +81,8 @@ def test_runs_on_the_callers_stream_without_waiting(logits):
 @pytest.mark.gpu
 @pytest.mark.pooled
 @pytest.mark.parametrize("variant", ["plain", "generic"])
-def test_more_than_2_to_the_31_logits_work(variant):
-    if torch.cuda.mem_get_info()[0] < 45 * 2**30:
-        pytest.skip("needs 45 GiB of GPU memory")
+def test_more_than_2_to_the_31_logits_work(variant, free_gib):
+    free_gib(45)
     named = arguments(variant, "cuda", torch.float16, logits=1000)
     expected = assert_right(variant, named)
     named["logit"] = torch.cat([named["logit"].new_zeros(2**31), named["logit"]])
@@ -92,5 +91,3 @@ def test_more_than_2_to_the_31_logits_work(variant):
         named["segment_lengths"] = torch.cat([lengths.new_zeros(2**31), lengths])
     prediction, ids = PUBLIC[variant](**named)
     torch.testing.assert_close((prediction[-1000:], ids[-1000:]), expected, rtol=0, atol=0)
-    del named, prediction, ids
-    torch.cuda.empty_cache()

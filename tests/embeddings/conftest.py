@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from ops.backend.plans import planned
 from ops.embeddings.bags import api as bags
@@ -24,17 +23,3 @@ def launched(monkeypatch):
     for name in ("_quantize", "_dequantize"):
         monkeypatch.setattr(quantize, name, planned(getattr(quantize, f"_plan{name}"), [0], strided=True))
     return emulator.install(monkeypatch)
-
-
-@pytest.fixture(
-    params=[
-        "cpu",
-        pytest.param("emulated", marks=pytest.mark.xdist_group("emulated")),  # one process compiles them
-        pytest.param("cuda", marks=pytest.mark.gpu),
-    ]
-)
-def place(request):
-    """The device of the tensors, for each kind of kernel."""
-    if request.param == "emulated":
-        request.getfixturevalue("launched")
-    return torch.device("cuda" if request.param == "cuda" else "cpu")

@@ -187,7 +187,7 @@ def test_many_long_bags_are_right_on_any_number_of_threads(threads, device):
         torch.set_num_threads(before)
 
 
-@pytest.mark.xdist_group("emulated")
+@pytest.mark.xdist_group("emulated_embeddings")
 def test_tables_of_one_type_and_like_width_share_a_launch(launched):
     assert_right(*bags([300, 304, 400] * 10, "int4", batch=1), mode="none")
     assert len(launched) == 1

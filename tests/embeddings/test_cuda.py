@@ -40,7 +40,7 @@ KERNELS = [
 
 @pytest.mark.parametrize(
     "capability",
-    [(8, 0), pytest.param((9, 0), marks=pytest.mark.xdist_group("emulated"))],
+    [(8, 0), pytest.param((9, 0), marks=pytest.mark.xdist_group("emulated_embeddings"))],
     ids=["sm_80", "sm_90"],
 )
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
@@ -89,9 +89,8 @@ def test_the_whole_path_can_be_captured_and_makes_the_host_wait_for_nothing():
 
 @pytest.mark.gpu
 @pytest.mark.pooled
-def test_more_than_2_to_the_31_elements_work():
-    if torch.cuda.mem_get_info()[0] < 16 * 2**30:
-        pytest.skip("needs 16 GiB of GPU memory")
+def test_more_than_2_to_the_31_elements_work(free_gib):
+    free_gib(16)
     count, last = 2**31 // 300 + 100, normal(100, 300, device="cuda")
     x = torch.zeros(count, 300, dtype=HALF, device="cuda")
     x[-100:] = last

@@ -108,7 +108,7 @@ def test_a_result_that_is_written_past_the_caches_is_right(dims, monkeypatch):
         assert_right(normal(500, sum(dims), dtype=dtype), dims, 8)
 
 
-@pytest.mark.xdist_group("emulated")
+@pytest.mark.xdist_group("emulated_embeddings")
 def test_many_tables_take_one_launch(launched):
     dims = [4, 8, 12] * 30
     dequantize_tables(quantize_tables(normal(2, sum(dims)), dims), dims)

@@ -52,6 +52,8 @@ def operand_kinds(words):
 
 
 def compute(words, *values):
+    if words[:2] == ["max", "NaN"]:
+        return np.maximum(*values)
     return _PLAIN[words[0]](*values) if words[0] in _PLAIN else globals()[f"_{words[0]}"](words, *values)
 
 

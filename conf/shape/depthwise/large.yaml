@@ -1,0 +1,3 @@
+batch: 32
+grid:
+  layout: [NCHW, NHWC]

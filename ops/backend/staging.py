@@ -1,0 +1,206 @@
+"""Straight-line code for CPU and CUDA kernels, written as plain Python that runs while a kernel compiles.
+
+A `staged` function gets a `Scalar` for each integer and a `Memory` for each pointer, and each operation on
+those adds instructions to the kernel. Its own loops, lists and tests on constants leave no trace, so a tile
+of any size is unrolled and lives in registers, which Numba's loops leave to the compiler's mood.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ops.backend.floats import on_cuda, real_function
+from ops.backend.raw import joined, lanes_of, load_global, store_global
+from ops.backend.vectors import decoded, encoded
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+Integer: TypeAlias = "Scalar | int"
+Condition: TypeAlias = "Scalar | bool"
+
+
+def staged(function: Callable[..., None]) -> Any:
+    """Makes `function(a, b)` callable in a kernel as `function((a, b))`."""
+
+    @intrinsic
+    def call(_: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            function(*_stand_in(context, builder, arguments, args[0]))
+
+        return types.void(arguments), generate
+
+    return call
+
+
+def _stand_in(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    if isinstance(kind, types.BaseTuple):
+        pairs = zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True)
+        members = [_stand_in(context, builder, *pair) for pair in pairs]
+        return kind.instance_class(*members) if isinstance(kind, types.BaseNamedTuple) else members
+    if isinstance(kind, types.CPointer):
+        return Memory(context, builder, kind.dtype, value)
+    return Scalar(builder, context.cast(builder, value, kind, types.int64))
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A signed integer, or a condition. Arithmetic has the width of the wider operand."""
+
+    builder: Any
+    value: Any
+
+    def __add__(self, other: Integer) -> "Scalar":
+        return self._with(self.builder.add, other)
+
+    def __sub__(self, other: Integer) -> "Scalar":
+        return self._with(self.builder.sub, other)
+
+    def __mul__(self, other: Integer) -> "Scalar":
+        return self._with(self.builder.mul, other)
+
+    def __floordiv__(self, other: Integer) -> "Scalar":
+        """Neither may be negative."""
+        return self._with(self.builder.udiv, other)
+
+    def __and__(self, other: "Scalar") -> "Scalar":
+        return self._with(self.builder.and_, other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is not known until the kernel runs")
+
+    def within(self, size: Integer) -> "Scalar":
+        """Whether it is from 0 to `size - 1`."""
+        return self._with(lambda a, b: self.builder.icmp_unsigned("<", a, b), size)
+
+    def at_most(self, limit: Integer) -> "Scalar":
+        return self._with(lambda a, b: self.builder.select(self.builder.icmp_signed("<", a, b), a, b), limit)
+
+    def nonzero(self) -> "Scalar":
+        return self._with(lambda a, b: self.builder.icmp_unsigned("!=", a, b), 0)
+
+    def short(self) -> "Scalar":
+        """The same in 32 bits on CUDA, where 64 take two registers and two instructions."""
+        return Scalar(self.builder, self.builder.trunc(self.value, _I32)) if on_cuda(self.builder) else self
+
+    def steps(self) -> Iterator["Scalar"]:
+        """A `range` that stays a loop in the kernel. No value made in its body may be used after it."""
+        with cgutils.for_range(self.builder, self.value, intp=self.value.type) as loop:
+            yield Scalar(self.builder, loop.index)
+
+    def _with(self, operation: Callable[[Any, Any], Any], other: Integer) -> "Scalar":
+        values = self.value, other.value if isinstance(other, Scalar) else self.value.type(other)
+        widest = ir.IntType(max(value.type.width for value in values))
+        return Scalar(self.builder, operation(*(self.builder.sext(value, widest) for value in values)))
+
+
+@dataclass(frozen=True)
+class Reals:
+    """Lanes of float32, or of float64: one SIMD register on the CPU, and a thread's own scalars on CUDA."""
+
+    builder: Any
+    parts: Sequence[Any]
+
+    @staticmethod
+    def join(pieces: Sequence["Reals"]) -> "Reals":
+        return pieces[0]._of([lane for piece in pieces for lane in piece._lanes()])
+
+    def picked(self, places: Sequence[int]) -> "Reals":
+        """These of its lanes, in this order."""
+        if on_cuda(self.builder):
+            return Reals(self.builder, [self.parts[place] for place in places])
+        mask = ir.VectorType(_I32, len(places))(list(places))
+        return Reals(self.builder, [self.builder.shuffle_vector(self.parts[0], self.parts[0], mask)])
+
+    def filled(self, constant: float) -> "Reals":
+        return self._each(lambda part: part.type(float(constant)))
+
+    def where(self, condition: Scalar, otherwise: float) -> "Reals":
+        return self._each(lambda a, b: self.builder.select(condition.value, a, b), self.filled(otherwise))
+
+    def muladd(self, factor: "Reals", addend: "Reals") -> "Reals":
+        """`self * factor + addend`, rounded once."""
+        return self._each(lambda *parts: real_function(self.builder, "fma", *parts), factor, addend)
+
+    def at_least(self, floor: "Reals") -> "Reals":
+        """NaN stays NaN."""
+
+        def greater(value: Any, least: Any) -> Any:
+            if value.type == ir.FloatType():  # a scalar, so this is CUDA
+                kind = ir.FunctionType(value.type, [value.type] * 2)
+                return self.builder.asm(kind, "max.NaN.f32 $0, $1, $2;", "=f,f,f", [value, least], False)
+            return self.builder.select(self.builder.fcmp_ordered(">", least, value), least, value)
+
+        return self._each(greater, floor)
+
+    def _each(self, operation: Callable[..., Any], *others: "Reals") -> "Reals":
+        columns = zip(self.parts, *(other.parts for other in others), strict=True)
+        return Reals(self.builder, [operation(*column) for column in columns])
+
+    def _lanes(self) -> Sequence[Any]:
+        return self.parts if on_cuda(self.builder) else lanes_of(self.builder, self.parts[0])
+
+    def _of(self, lanes: Sequence[Any]) -> "Reals":
+        return Reals(self.builder, lanes if on_cuda(self.builder) else [joined(self.builder, lanes)])
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A pointer to floats. An access is made only `when` its condition holds, and has no branch.
+
+    On CUDA it is of global memory, and of 2 to 16 bytes aligned to their size; and nothing may write what the
+    kernel reads.
+    """
+
+    context: Any
+    builder: Any
+    stored: Any
+    address: Any
+
+    def __add__(self, elements: Integer) -> "Memory":
+        count = elements.value if isinstance(elements, Scalar) else _I64(elements)
+        return dataclasses.replace(self, address=self.builder.gep(self.address, [count]))
+
+    def skipping(self, count: int, stride: Scalar) -> "Memory":
+        """`self + count * stride`. On CUDA that is one instruction, for a `short` stride."""
+        if not (count and on_cuda(self.builder)):
+            return self + stride * count
+        code = f"mad.wide.s32 $0, $1, {count * self.stored.bitwidth // 8}, $2;"
+        given = [stride.value, self.builder.ptrtoint(self.address, _I64)]
+        address = self.builder.asm(ir.FunctionType(_I64, [_I32, _I64]), code, "=l,r,l", given, False)
+        return dataclasses.replace(self, address=self.builder.inttoptr(address, self.address.type))
+
+    def read(self, count: int, when: Condition = True) -> Reals:
+        """What is not read is zero."""
+        builder, kind = self.builder, ir.VectorType(ir.IntType(self.stored.bitwidth), count)
+        if on_cuda(builder):
+            raw = load_global(builder, "nc", self.address, count * self.stored.bitwidth, _flag(when))
+            return Reals(builder, lanes_of(builder, decoded(self.context, builder, self.stored, raw, count)))
+        zeros = builder.module.globals.get(name := f"zeros_{count}x{self.stored.bitwidth}")
+        zeros = zeros or cgutils.global_constant(builder.module, name, kind(None))
+        raw = builder.load(self._or(zeros, when), align=self.stored.bitwidth // 8)
+        return Reals(builder, [decoded(self.context, builder, self.stored, raw, count)])
+
+    def write(self, values: Reals, when: Condition = True) -> None:
+        builder = self.builder
+        vector = joined(builder, values.parts) if on_cuda(builder) else values.parts[0]
+        raw = encoded(self.context, builder, self.stored, vector)
+        if on_cuda(builder):
+            store_global(builder, self.address, raw, _flag(when))
+        else:
+            raw = builder.bitcast(raw, ir.VectorType(ir.IntType(self.stored.bitwidth), vector.type.count))
+            bin_ = cgutils.alloca_once(builder, raw.type)
+            builder.store(raw, self._or(bin_, when), align=self.stored.bitwidth // 8)
+
+    def _or(self, other: Any, when: Condition) -> Any:
+        address = self.builder.bitcast(self.address, other.type)
+        return self.builder.select(when.value, address, other) if isinstance(when, Scalar) else address
+
+
+def _flag(when: Condition) -> Any:
+    return when.builder.zext(when.value, _I32) if isinstance(when, Scalar) else None

@@ -1,0 +1,90 @@
+"""Benchmark inputs, their counts, and each impl's setup."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ops.backend.case import Case, skip_without_compiler
+from ops.depthwise import api, reference, tiling, torch_form
+from ops.depthwise.geometry import Geometry, geometry_of, is_channels_last, pair
+
+_OPTIONS = ("stride", "padding", "dilation", "layout")
+
+
+def shapes_of(case: Case) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of the input and the weight."""
+    batch, channels, height, width = (case.shape[name] for name in ("batch", "channels", "height", "width"))
+    taps, filters = pair("shape.filter", case.shape["filter"], 1), (channels, case.shape["multiplier"])
+    if is_channels_last(case.shape["layout"]):
+        return (batch, height, width, channels), (*taps, *filters)
+    return (batch, channels, height, width), (*filters, *taps)
+
+
+def geometry_for(case: Case) -> Geometry:
+    return geometry_of(*shapes_of(case), *(case.shape[name] for name in _OPTIONS))
+
+
+def inputs(case: Case) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The input, the weight and the function's keywords. All are signed, so the ReLU has work."""
+    random, geometry = torch.Generator(case.device).manual_seed(case.seed), geometry_for(case)
+    normal = functools.partial(torch.randn, generator=random, dtype=case.dtype, device=case.device)
+    x, weight = map(normal, shapes_of(case))
+    options = {name: case.shape[name] for name in _OPTIONS}
+    if case.variant != "conv":
+        options |= {name: normal(geometry.out_channels) for name in ("scale", "shift")}
+    weight /= math.sqrt(geometry.filter_height * geometry.filter_width)
+    return x, weight, options | {"relu": case.variant == "relu"}
+
+
+def expected(x: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
+    return reference.depthwise_conv2d(x, weight, **options)
+
+
+def ours(case: Case, x: Tensor, weight: Tensor, options: dict[str, Any], **tile: Any) -> Callable[[], Tensor]:
+    return functools.partial(api.depthwise_conv2d, x, weight, **options, **tile)
+
+
+def skip_tiled(case: Case) -> str | None:
+    return skip_without_compiler(case) or tiling.why_general(geometry_for(case))
+
+
+def rival(case: Case, x: Tensor, weight: Tensor, options: dict[str, Any]) -> Callable[[], Tensor]:
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # which would not pass as float
+    stages = options.get("scale"), options.get("shift"), options["relu"]
+    return torch_form.prepared(x, weight, *stages, geometry_for(case))
+
+
+def copy(x: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
+    return x.clone()
+
+
+def bytes_moved(case: Case) -> int:
+    geometry = geometry_for(case)
+    elements = sum(map(math.prod, (*shapes_of(case), geometry.output_shape(case.shape["batch"]))))
+    return (elements + 2 * geometry.out_channels * (case.variant != "conv")) * case.dtype.itemsize
+
+
+def bytes_copied(case: Case) -> int:
+    return 2 * math.prod(shapes_of(case)[0]) * case.dtype.itemsize
+
+
+def flops(case: Case) -> int:
+    geometry = geometry_for(case)
+    each = 2 * geometry.filter_height * geometry.filter_width + {"conv": 0, "scale_shift": 2}.get(
+        case.variant, 3
+    )
+    return each * math.prod(geometry.output_shape(case.shape["batch"]))
+
+
+def metrics(case: Case) -> dict[str, Any]:
+    return {"output_shape": list(geometry_for(case).output_shape(case.shape["batch"]))}
+
+
+def our_metrics(case: Case) -> dict[str, Any]:
+    general = tiling.why_general(geometry_for(case))
+    return metrics(case) | {"notes": [f"it falls back to the general kernel: {general}"] if general else []}

@@ -1,0 +1,61 @@
+"""Which convolutions have tiled kernels, and what a caller may ask of a tile."""
+
+from typing import NamedTuple
+
+import torch
+
+from ops.backend.checks import integer
+from ops.depthwise.geometry import MOST_SIDE, Geometry
+
+FILTERS, STRIDES = (3, 5, 7), (1, 2)
+
+
+class Tile(NamedTuple):
+    """The outputs that are computed together. In a request, 0 leaves the choice to the kernels."""
+
+    rows: int
+    cols: int
+    channels: int  # in NHWC
+    unroll: int  # of its rows, those that straight-line code computes at a time
+
+    def replacing(self, tuned: "Tile") -> "Tile":
+        unroll = self.unroll or min(tuned.unroll, self.rows or tuned.unroll)
+        rows = -(-(self.rows or tuned.rows) // unroll) * unroll
+        return Tile(rows, self.cols or tuned.cols, self.channels or tuned.channels, unroll)
+
+
+_NAMES = ("tile_rows", "tile_cols", "tile_channels", "unroll")
+_MOST = Tile(rows=256, cols=16, channels=16, unroll=16)
+
+
+def why_general(g: Geometry) -> str | None:
+    """Why no tiled kernel serves this convolution, if none does."""
+    if g.filter_height != g.filter_width or g.filter_width not in FILTERS:
+        return "tiles are for 3x3, 5x5 and 7x7 filters"
+    if g.stride_down != g.stride_across or g.stride_across not in STRIDES:
+        return "tiles are for strides of 1 or 2, alike in both directions"
+    if (g.dilation_down, g.dilation_across) != (1, 1):
+        return "tiles are for filters without dilation"
+    if max(g.width, g.out_width) * g.out_channels > MOST_SIDE // 8:
+        return "tiles are for rows of under 2^27 elements, over all channels"
+    return None
+
+
+def requested(geometry: Geometry, *given: int | None) -> Tile:
+    """Checks the public function's last four arguments."""
+    for name, value, most in zip(_NAMES, given, _MOST, strict=True):
+        if value is None:
+            continue
+        if integer(name, value, 1) > most:
+            raise ValueError(f"{name} may be at most {most}, not {value}")
+        if reason := why_general(geometry):
+            raise ValueError(f"{name} does not apply here: {reason}")
+    return Tile(*(int(value or 0) for value in given))
+
+
+def cuda_tile(g: Geometry, dtype: torch.dtype, batch: int) -> Tile:
+    return Tile(4, 4, 4, 4)
+
+
+def cpu_tile(g: Geometry, dtype: torch.dtype) -> Tile:
+    return Tile(2, 2, 8, 2) if g.channels_last else Tile(32, 8, 1, 4)
