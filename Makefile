@@ -39,7 +39,8 @@ lint: $(FOR_TESTING) ## Run ruff and mypy
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
-SANITIZED = --target-processes all --error-exitcode 1 --kernel-name kns=ops_ \
+# To keep host backtraces, the sanitizer holds on to Python's frames, and so to their tensors.
+SANITIZED = --show-backtrace device --target-processes all --error-exitcode 1 --kernel-name kns=ops_ \
 	$(PYTHON) -m pytest -q --ignore tests/runner --ignore-glob '*/test_benchmarks.py' $(ARGS)
 sanitize: memcheck memcheck-pooled racecheck ## Run the kernels' GPU tests under compute-sanitizer
 
