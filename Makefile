@@ -95,5 +95,5 @@ $(VENV)/.running: pyproject.toml constraints.txt
 
 # The tests compile every CUDA kernel, with or without a GPU.
 $(VENV)/.testing: $(VENV)/.running
-	$(INSTALL) '.[cuda,dev]'
+	$(INSTALL) '.[cuda,opencl,dev]'
 	touch $@

@@ -19,8 +19,10 @@ from runner.supervisor import Supervisor, WorkerLost
 def unmet_need(case: CaseSpec, impl: Impl, folders: tuple[Path, ...]) -> str | None:
     """Why `impl` must be skipped in this case, if it must."""
     needs = impl.needs
-    if needs.devices and case.device.name.partition(":")[0] not in needs.devices:
+    if needs.devices and case.device.kind not in needs.devices:
         return f"it needs the device {' or '.join(needs.devices)}"
+    if case.device.opt_in and not needs.devices:
+        return f"it would run on the host: its `needs.devices` does not name {case.device.kind}"
     if needs.dtypes and case.dtype.name not in needs.dtypes:
         return f"it needs the dtype {' or '.join(needs.dtypes)}"
     if absent := [

@@ -1,5 +1,6 @@
 name: rocm
 aliases: [hip]
 clock: runner.worker.rocm_clock.RocmClock
+never_with: cuda  # torch is built for one or the other
 cache: cold
 tie_below: 0.01  # a smaller relative difference is never a win

@@ -26,6 +26,10 @@ impls:
     setup: ops.depthwise.bench.ours
     metrics: ops.depthwise.bench.our_metrics
     skip: ops.backend.case.skip_without_compiler
+  opencl:
+    setup: ops.depthwise.opencl_bench.ours
+    skip: ops.depthwise.opencl_bench.skip
+    needs: {devices: [opencl], packages: [pyopencl]}
   torch: {setup: ops.depthwise.bench.rival}
   compiled: {setup: ops.depthwise.bench.rival, compile: true, default: false}
   tiled:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from runner.config.catalog import FILE, Catalog
 from runner.config.command import Command
 from runner.config.schema import Device, Dtype, Timing, count
 from runner.errors import UsageError, unknown
-from runner.spec import CaseSpec
+from runner.spec import CaseSpec, Impl
 
 Config = dict[str, Any]
 
@@ -29,14 +30,15 @@ class Plan:
 
 def plan_command(command: Command, catalog: Catalog) -> Plan:
     """Finds every mistake that can be found without torch, before the first job runs."""
-    plan = Plan([], [])
+    plan, counts = Plan([], []), Counter[tuple[str, str | None]]()
     for multirun in command.multiruns:
         jobs = [compose(overrides, catalog) for overrides in multirun.jobs()]
         _check_names(jobs, [ops.parse(job["op"], catalog) for job in jobs])
         for job in jobs:
             plan.jobs.append(job)
-            plan.cases.extend(plan_job(job, catalog))
-            _check_size(len(plan.cases) * command.repeats)
+            plan.cases.extend(cases := plan_job(job, catalog))
+            counts.update((case.device.kind, case.device.never_with) for case in cases)
+            _check_size(_most_measured(counts) * command.repeats)
     return plan
 
 
@@ -75,11 +77,14 @@ def plan_job(job: Config, catalog: Catalog) -> list[CaseSpec]:
         if not device.clock:
             raise UsageError(f"the file of device {device.name} needs a `clock`")
         settings = _settings(job, timing, device)
+        impls = {
+            name: its if job["impl"] else _meant_for(device, its, catalog) for name, its in chosen.items()
+        }
         for dtype in (Dtype(**config) for config in dtypes):
             cases += [
                 CaseSpec(
                     op.name, op.file, v.name, shape, dtype, device, v.inputs, v.backward, v.baseline,
-                    chosen[v.name], timing, job["seed"], job["repeat"], settings, op.matrix,
+                    impls[v.name], timing, job["seed"], job["repeat"], settings, op.matrix,
                 )
                 for shape in fields
                 for v in variants
@@ -107,6 +112,24 @@ def compose(overrides: list[str], catalog: Catalog) -> Config:
         key = getattr(cause, "full_key", None)
         lines = (str(error).strip() or str(cause)).splitlines()[:1] + str(cause).strip().splitlines()[:1]
         raise UsageError(f"{key + ': ' if key else ''}{': '.join(dict.fromkeys(lines))}") from None
+
+
+def _meant_for(device: Device, impls: tuple[Impl, ...], catalog: Catalog) -> tuple[Impl, ...]:
+    """An opt-in device and the others leave out each other's impls, unless none would remain."""
+
+    def is_meant(needed: tuple[str, ...]) -> bool:
+        if device.opt_in or device.kind in needed:
+            return device.kind in needed
+        return not needed or not all(catalog.read("device", name).get("opt_in") for name in needed)
+
+    return tuple(impl for impl in impls if is_meant(impl.needs.devices)) or impls
+
+
+def _most_measured(counts: Counter[tuple[str, str | None]]) -> int:
+    """`counts` has the cases of each kind of device, named with the kind that is never present beside it."""
+    return counts.total() - sum(
+        min(cases, counts[other, None]) for (_, other), cases in counts.items() if other
+    )
 
 
 def _check_size(cases: int) -> None:

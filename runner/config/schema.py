@@ -49,6 +49,13 @@ class Device:
     cache: str = "hot"
     tie_below: float = 0.02
     each_present: list[str] = field(default_factory=list)
+    never_with: str | None = None  # a device that cannot be present when this one is
+    opt_in: bool = False  # only impls that name it in `needs` can run on it
+
+    @property
+    def kind(self) -> str:
+        """The name without a number."""
+        return self.name.partition(":")[0]
 
 
 @dataclass

@@ -31,6 +31,7 @@ class Case:
     device: torch.device
     seed: int
     threads: int
+    queue: Any = None  # on a device that torch cannot reach, where an impl queues its work
     params: dict[str, Any] = field(default_factory=dict)  # the impl's, where the function serves one impl
 
     def fill(self, value: Any) -> Any:
@@ -42,6 +43,6 @@ class Case:
         return [self.fill(inner) for inner in value] if isinstance(value, list) else value
 
 
-def case_of(spec: CaseSpec, device: torch.device) -> Case:
-    dtype = getattr(torch, spec.dtype.torch)
-    return Case(spec.op, spec.variant, Fields(spec.shape), dtype, device, spec.seed, spec.settings["threads"])
+def case_of(spec: CaseSpec, device: torch.device, queue: Any) -> Case:
+    dtype, threads = getattr(torch, spec.dtype.torch), spec.settings["threads"]
+    return Case(spec.op, spec.variant, Fields(spec.shape), dtype, device, spec.seed, threads, queue)

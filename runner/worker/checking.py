@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,15 @@ OWN_ERRORS = 3
 class Expectation:
     """One reference's answer. Making it runs the reference, on copies of the arguments."""
 
-    def __init__(self, reference: Call, case: Case, arguments: Arguments, backward: bool) -> None:
+    def __init__(
+        self,
+        reference: Call,
+        case: Case,
+        arguments: Arguments,
+        backward: bool,
+        fetch: Callable[[Any, torch.dtype], Any],
+    ) -> None:
+        self._fetch = fetch
         self._reference, self._case, self._arguments, self._backward = reference, case, arguments, backward
         after = Arguments(arguments.copy(widen=reference.in_float64))
         self._result = self._run(after.values, reference.in_float64)
@@ -79,7 +88,7 @@ class Expectation:
 
     def _run(self, args: tuple[Any, ...], widened: bool) -> Any:
         case = dataclasses.replace(self._case, dtype=torch.float64) if widened else self._case
-        result = bind(self._reference, case, args, self._backward)()
+        result = self._fetch(bind(self._reference, case, args, self._backward)(), case.dtype)
         # It may be in a buffer that the impls write too.
         return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), result)
 

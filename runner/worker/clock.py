@@ -1,16 +1,19 @@
 """What a device must offer so that work on it can be timed. A file of conf/device/ names a subclass."""
 
 import abc
+import functools
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from runner.config.schema import Device, Timing
 from runner.errors import UsageError
 from runner.protocol import Hardware
+from runner.worker import checking
 from runner.worker.calls import Work, find
 
 
@@ -32,7 +35,8 @@ class Subject:
 class Clock(abc.ABC):
     """The constructor takes the device's name, and raises `UsageError` if there is no such device."""
 
-    device: torch.device
+    device: torch.device  # of a case's tensors
+    queue: Any = None  # `case.queue`
     cache_bytes: int  # of the last-level cache
 
     @abc.abstractmethod
@@ -60,6 +64,16 @@ class Clock(abc.ABC):
     def end_case(self) -> None:  # noqa: B027
         """Gives back memory."""
 
+    def admit(self, work: Work) -> None:  # noqa: B027
+        """Runs before the first check of each new callable, and raises if this clock cannot time it."""
+
+    def fetch(self, result: Any, dtype: torch.dtype) -> Any:
+        """A result of a case in `dtype`, with the device's own kind of array turned into tensors."""
+        return result
+
+    def spoil(self, result: Any) -> None:
+        checking.spoil(result)
+
     def prepare(self, subject: Subject, timing: Timing) -> None:  # noqa: B027
         """Runs once for each impl, after its warm-up."""
 
@@ -73,6 +87,20 @@ class Clock(abc.ABC):
     def warnings(self) -> list[str]:
         """Why times that have just been taken may not be trusted."""
         return []
+
+    def large_copy(self) -> tuple[Work, int]:
+        """For the roofline, as are the next two: a copy that no cache holds, and the bytes that it moves."""
+        size = min(max(4 * self.cache_bytes, 1 << 27), 1 << 30) if self.device.type == "cpu" else 1 << 29
+        source = torch.ones(size // 4, device=self.device)
+        return functools.partial(torch.empty_like(source).copy_, source), 2 * size
+
+    def least_work(self) -> Work:
+        return functools.partial(torch.zeros(1, device=self.device).add_, 1)
+
+    def matrix_product(self, side: int, dtype: torch.dtype) -> Work | None:
+        """None where there is no product that shows the device's rate."""
+        matrix = torch.randn(side, side, device=self.device).to(dtype)
+        return functools.partial(torch.mm, matrix, matrix)
 
     def back_to_back(self, subject: Subject, calls: int) -> float:
         """Wall seconds for each of `calls` calls in a row, until the device is done."""

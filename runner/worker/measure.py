@@ -20,7 +20,7 @@ from runner.spec import CaseSpec, Impl
 from runner.worker import allocator, calls, inputs, roofline, rounds
 from runner.worker.arguments import Arguments, tensor_bytes
 from runner.worker.case import case_of
-from runner.worker.checking import Expectation, spoil
+from runner.worker.checking import Expectation
 from runner.worker.clock import Subject, clock_for
 from runner.worker.closeness import Mismatch
 from runner.worker.editor import editor_for
@@ -63,7 +63,7 @@ class Measurement:
         self._spec, self._timing, self._watcher, self._send = spec, spec.timing, watcher, send
         self._clock = clock_for(spec.device)
         self._editor = editor_for(spec.device, code)
-        self._case = case_of(spec, self._clock.device)
+        self._case = case_of(spec, self._clock.device, self._clock.queue)
         self._trials = {index: _Trial(spec.impls[index]) for index in pending}
         self._notes: list[str] = []
         self._settings = Settings(self._case.threads)
@@ -138,7 +138,7 @@ class Measurement:
             if (reference := repr(trial.impl.reference)) not in expected:
                 with self._step(Step.REFERENCE, index, SLOW_STEP):
                     expected[reference] = Expectation(
-                        trial.impl.reference, self._case, arguments, self._spec.backward
+                        trial.impl.reference, self._case, arguments, self._spec.backward, self._clock.fetch
                     )
                     self._clock.synchronize()
             if index not in self._trials:
@@ -150,22 +150,25 @@ class Measurement:
                     result = trial.subject.work()
                 self._run_edited_code_for(None)
                 self._watcher.begin(Step.IMPL, index, max(HARNESS_S, self._timing.timeout_s), 0)
+                fetched = self._clock.fetch(result, self._case.dtype)
                 try:
-                    if (error := expected[reference].verify(trial.impl, result)) is not None:
+                    if (error := expected[reference].verify(trial.impl, fetched)) is not None:
                         trial.errors.append(error)
                 finally:
-                    spoil(result)
+                    self._clock.spoil(result)
                 if first:
-                    self._count(trial, tensor_bytes((arguments.values, result)))
-                del result
+                    self._count(trial, tensor_bytes((arguments.values, fetched)))
+                del result, fetched
             arguments.restore(range(len(arguments.values)))
         return expected
 
     def _bind(self, trial: _Trial, arguments: Arguments, first: bool) -> None:
         work = calls.bind(trial.impl.call, self._case, arguments.values, self._spec.backward)
+        self._clock.admit(work)
         if self._spec.settings.get("cuda_graph"):
             work = self._clock.as_graph(work)
-            spoil(work())  # a kernel that escaped the capture has run once, and left the right answer
+            # A kernel that escaped the capture has run once, and left the right answer.
+            self._clock.spoil(work())
             arguments.restore(range(len(arguments.values)))
         reset = functools.partial(arguments.restore, trial.impl.inplace) if trial.impl.inplace else None
         trial.subject = Subject(work, reset, notes=[] if first else trial.subject.notes)

@@ -23,7 +23,7 @@ _TIMING = Timing(iters=1)
 
 
 def ceilings(clock: Clock, threads: int, matrix_dtype: torch.dtype | None) -> dict[str, float]:
-    """Copy bandwidth, the time that the clock gives to next to no work, and the matrix rate if asked for."""
+    """Copy bandwidth, the time that the clock gives to next to no work, and any matrix rate if asked for."""
     machine = (
         platform.node(),
         clock.hardware(),
@@ -42,7 +42,8 @@ def ceilings(clock: Clock, threads: int, matrix_dtype: torch.dtype | None) -> di
             _kept(clock, machine, str(dtype), functools.partial(_matrix_rate, clock, dtype))
             for dtype in dtypes
         ]
-        found["tflop_per_s"] = max(rates) / 1e12
+        if any(rates):
+            found["tflop_per_s"] = max(rates) / 1e12
     return found
 
 
@@ -74,23 +75,20 @@ def _times(clock: Clock, work: Work, count: int, cold: bool = False) -> list[flo
 
 
 def _copy_rate(clock: Clock) -> float:
-    size = min(max(4 * clock.cache_bytes, 1 << 27), 1 << 30) if clock.device.type == "cpu" else 1 << 29
-    source = torch.ones(size // 4, device=clock.device)
-    target = torch.empty_like(source)
-    return 2 * size / min(_times(clock, lambda: target.copy_(source), 4))
+    copy, moved = clock.large_copy()
+    return moved / min(_times(clock, copy, 4))
 
 
 def _floor(clock: Clock) -> float:
-    one = torch.zeros(1, device=clock.device)
-    return statistics.median(_times(clock, lambda: one.add_(1), 30, cold=clock.device.type != "cpu"))
+    return statistics.median(_times(clock, clock.least_work(), 30, cold=clock.device.type != "cpu"))
 
 
 def _matrix_rate(clock: Clock, dtype: torch.dtype) -> float:
     side, best = 128, 0.0
-    while True:
-        matrix = torch.randn(side, side, device=clock.device).to(dtype)
-        seconds = min(_times(clock, functools.partial(torch.mm, matrix, matrix), 2))
+    while product := clock.matrix_product(side, dtype):
+        seconds = min(_times(clock, product, 2))
         best = max(best, 2 * side**3 / seconds)
         if seconds > LONG_ENOUGH_S or side == LARGEST_SIDE:
-            return best
+            break
         side *= 2
+    return best

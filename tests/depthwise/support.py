@@ -1,3 +1,4 @@
+import math
 from pathlib import Path
 
 import torch
@@ -26,15 +27,26 @@ def arguments(layout, size=(2, 8, 9, 16), taps=(3, 3), multiplier=1, dtype=FLOAT
 
 
 def assert_right(named, **tile):
-    """Sums in float32 or wider leave a 16-bit result no error to speak of but its own rounding."""
     got, x = depthwise_conv2d(**named, **tile), named["x"]
     assert (got.dtype, got.device, got.is_contiguous()) == (x.dtype, x.device, True)
-    want = reference.depthwise_conv2d(**{name: on_cpu(value) for name, value in named.items()})
-    atol = 1e-13 if x.dtype == DOUBLE else 2e-5
-    torch.testing.assert_close(
-        got.cpu().double(), want, rtol=torch.finfo(x.dtype).eps / 2, atol=atol, equal_nan=True
-    )
+    assert_only_rounded(got, named)
     return got
+
+
+def assert_only_rounded(got, named):
+    """Allows a rounding of the sum for each tap and for the scale, in float32 or wider, and the result's."""
+    named = {name: on_cpu(value) for name, value in named.items()}
+    got, kind, want = got.cpu().double(), torch.finfo(got.dtype), reference.depthwise_conv2d(**named)
+    terms = reference.depthwise_conv2d(
+        **{name: value.abs() if torch.is_tensor(value) else value for name, value in named.items()}
+    )
+    taps = math.prod(named["weight"].shape[2:] if named["layout"] == "NCHW" else named["weight"].shape[:2])
+    # In double, the reference rounds too.
+    unit = kind.eps if kind.bits == 64 else torch.finfo(FLOAT).eps / 2
+    allowed = (taps + 2) * unit * terms + kind.eps / 2 * want.abs().clamp(min=kind.tiny)
+    assert got.shape == want.shape
+    near = want.isfinite() & ((got - want).abs() <= allowed)
+    torch.testing.assert_close(got[~near], want[~near], rtol=0, atol=0, equal_nan=True)
 
 
 def on_cpu(value):

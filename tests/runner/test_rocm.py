@@ -76,3 +76,12 @@ def test_torch_runs_and_what_needs_cuda_is_skipped_with_the_reason(build):
     assert case.settings["cuda_graph"]
     assert "need an NVIDIA GPU" in skip_without_compiler(clock.clock_for(case.device))
     assert skip_without_compiler(SimpleNamespace(device=torch.device("cpu"))) is None
+
+
+def test_cuda_and_rocm_count_once_towards_the_limit_on_cases():
+    words = "op=softmax", "shape.rows=1", "shape.cols=1", "dtype=float"
+    assert len(planned(*words, "repeats=50000").cases) == 3
+    with pytest.raises(UsageError, match="100,002 cases"):
+        planned(*words, "repeats=50001")
+    with pytest.raises(UsageError, match="100,002 cases"):
+        planned(*words, "repeats=50001", "device=cpu,rocm")
