@@ -29,11 +29,10 @@ from ops.depthwise.arithmetic import (
     tiles_of,
 )
 from ops.depthwise.geometry import Geometry
-from ops.depthwise.tiling import Tile, cuda_tile, why_general
+from ops.depthwise.tiling import WIDEST_BYTES, Tile, cuda_tile, why_general
 
 THREADS = 128
-BLOCKS_PER_SM = 1
-WIDEST_BYTES = 16
+BLOCKS_PER_SM = 4
 MOST_TILES = 2**31 - 1
 
 
@@ -50,19 +49,15 @@ def launcher(
     fields, outputs = (batch, *stages, *g), math.prod(g.output_shape(batch))
     if not why_general(g):
         widest = WIDEST_BYTES // dtype.itemsize
-        kernel, tiles, lanes = _tiled(
-            dtype, g, asked, batch, math.gcd(misalignment // dtype.itemsize, widest)
-        )
+        kernel, tiles, lanes = _tiled(dtype, g, asked, math.gcd(misalignment // dtype.itemsize, widest))
         if (threads := batch * g.out_channels // lanes * tiles.down * tiles.across) <= MOST_TILES:
             return kernel.on(device.index, -(-threads // THREADS), *fields, *tiles)
     return _general(dtype).on(device.index, -(-outputs // THREADS), *fields)
 
 
-def _tiled(
-    dtype: torch.dtype, g: Geometry, asked: Tile, batch: int, aligned: int
-) -> tuple[backend.Kernel, Tiles, int]:
+def _tiled(dtype: torch.dtype, g: Geometry, asked: Tile, aligned: int) -> tuple[backend.Kernel, Tiles, int]:
     """The kernel, its tiles, and a thread's channels. The inputs are aligned to `aligned` elements."""
-    tile = asked.replacing(cuda_tile(g, dtype, batch))
+    tile = asked.replacing(cuda_tile(g, dtype))
     form, looped = (
         Form(dtype, g.filter_width, g.stride_across, tile.unroll, tile.cols),
         tile.rows > tile.unroll,

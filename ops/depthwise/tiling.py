@@ -1,5 +1,6 @@
 """Which convolutions have tiled kernels, and what a caller may ask of a tile."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from ops.backend.checks import integer
 from ops.depthwise.geometry import MOST_SIDE, Geometry
 
 FILTERS, STRIDES = (3, 5, 7), (1, 2)
+# The most that a CUDA thread reads or writes at once.
+WIDEST_BYTES = 16
 
 
 class Tile(NamedTuple):
@@ -53,8 +56,33 @@ def requested(geometry: Geometry, *given: int | None) -> Tile:
     return Tile(*(int(value or 0) for value in given))
 
 
-def cuda_tile(g: Geometry, dtype: torch.dtype, batch: int) -> Tile:
-    return Tile(4, 4, 4, 4)
+def cuda_tile(g: Geometry, dtype: torch.dtype) -> Tile:
+    """Tuned on an H100, over the shapes in conf/shape/depthwise/."""
+    rows, cols, channels = (_cuda_nhwc if g.channels_last else _cuda_nchw)(g, dtype.itemsize)
+    return Tile(rows, cols, channels, unroll=rows)
+
+
+def _cuda_nchw(g: Geometry, itemsize: int) -> tuple[int, int, int]:
+    """A tile's row is one aligned access. Where that is short, more rows pay for reading the filter."""
+    size, stride = g.filter_width, g.stride_across
+    cols = math.gcd(g.out_width, WIDEST_BYTES // itemsize // stride)
+    if itemsize == 8 or ((size, stride) == (3, 2) and cols > 1):
+        return 2, cols, 1
+    return 4 if cols * stride >= (8 if size == 7 else 4) else 7, cols, 1
+
+
+def _cuda_nhwc(g: Geometry, itemsize: int) -> tuple[int, int, int]:
+    """The filter stays in registers, so a larger one leaves room for fewer channels."""
+    size, stride = g.filter_width, g.stride_across
+    if itemsize == 8:
+        return 2, 4, 1
+    if size == 3:
+        if stride == 2:
+            return 2, 2, 4
+        return (4, 8 if itemsize == 2 else 2, 2) if g.out_width > 32 else (7, 2, 2)
+    if stride == 2:
+        return (4, 4, 2) if (size, itemsize) == (5, 2) else (2, 4, 2)
+    return (4, 4, 2) if itemsize == 2 else (4, 7, 1)
 
 
 def cpu_tile(g: Geometry, dtype: torch.dtype) -> Tile:
