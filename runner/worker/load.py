@@ -19,6 +19,11 @@ class LoadMeter:
         busy_cores = (_others_seconds() - self._others) / elapsed
         return ["other processes were busy"] if busy_cores > max(0.5, (os.cpu_count() or 1) / 8) else []
 
+    def was_busy(self) -> bool:
+        """Waits, if need be, until it has looked for long enough."""
+        time.sleep(max(self._begun + SHORTEST_LOOK_S - time.monotonic(), 0))
+        return bool(self.warnings())
+
 
 def _others_seconds() -> float:
     """Processor time that others have had, with what a hypervisor took. Always 0 without /proc."""

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import os
 import platform
 import statistics
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,10 +17,13 @@ import torch
 from runner.config.schema import Timing
 from runner.worker.calls import Work
 from runner.worker.clock import Clock, Subject
+from runner.worker.load import LoadMeter
 
 # A matrix product must last this long to show the device's rate.
 LONG_ENOUGH_S = 0.01
 LARGEST_SIDE = 8192
+# How long a figure is kept that was measured while other processes were busy.
+BUSY_FIGURE_S = 300
 _TIMING = Timing(iters=1)
 
 
@@ -55,15 +60,25 @@ def _kept(clock: Clock, machine: object, name: str, measure: Callable[[], float]
     if key not in _known:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsweep"
         path = Path(os.environ.get("OPSWEEP_CACHE_DIR") or default) / "ceilings" / key
-        try:
-            _known[key] = float(json.loads(path.read_text())[name])
-        except (OSError, ValueError, KeyError):
-            _known[key] = measure()
-            if not clock.is_shared():  # a figure that another process spoilt must not outlive this run
-                with contextlib.suppress(OSError):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_text(json.dumps({"machine": machine, name: _known[key]}))
+        if (stored := _read(path, name)) is not None:
+            _known[key] = stored
+            return stored
+        load = LoadMeter()
+        _known[key] = measure()
+        if not clock.is_shared():  # a figure that another process spoilt must not outlive this run
+            expiry = {"expires": time.time() + BUSY_FIGURE_S} if load.was_busy() else {}
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(json.dumps({"machine": machine, name: _known[key], **expiry}))
     return _known[key]
+
+
+def _read(path: Path, name: str) -> float | None:
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        stored = json.loads(path.read_text())
+        if time.time() < stored.get("expires", math.inf):
+            return float(stored[name])
+    return None
 
 
 def _times(clock: Clock, work: Work, count: int, cold: bool = False) -> list[float]:
