@@ -23,6 +23,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ops.backend.cache import Entry
+from ops.backend.floats import cpu_has
 from ops.backend.layout import Definition, field_codes
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
@@ -65,6 +66,12 @@ def kernel(builder: Callable[..., Definition]) -> Callable[..., Kernel]:
 def count_parts(work: int, grain: int) -> int:
     """How many of torch's threads to use, so that each has at least `grain` of `work`."""
     return 1 if work < 2 * grain else min(torch.get_num_threads(), work // grain)
+
+
+@functools.cache
+def has_avx512() -> bool:
+    """Whether kernels are compiled for 32 registers of 64 bytes."""
+    return cpu_has(cpu_target.target_context, "avx512f")
 
 
 class _ThreadPool:

@@ -32,12 +32,16 @@ def prefetch(_: Any, pointer: Any, index: Any) -> Any:
     """Starts moving `pointer[index]` into L2. The address need not be valid."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        word, address = ir.IntType(32), builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, word(0), word(2), word(1)])  # to read, into L2, as data
+        prefetch_at(builder, builder.gep(args[0], [args[1]]))
 
     return types.void(pointer, types.int64), generate
+
+
+def prefetch_at(builder: Any, address: Any) -> None:
+    word, address = ir.IntType(32), builder.bitcast(address, cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, word(0), word(2), word(1)])  # to read, into L2, as data
 
 
 @helper

@@ -16,6 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ops.backend.floats import on_cuda, real_function
+from ops.backend.loops import prefetch_at
 from ops.backend.raw import joined, lanes_of, load_global, store_global
 from ops.backend.vectors import decoded, encoded
 
@@ -138,6 +139,14 @@ class Reals:
 
         return self._each(greater, floor)
 
+    def settle(self) -> None:
+        """On the CPU alone: computes it by here, and lets no read move across this point."""
+        builder, [value] = self.builder, self.parts
+        slot = cgutils.alloca_once(builder, value.type)
+        slot.align = 64  # which aligns the stack, and so any spills
+        builder.store(value, slot)
+        builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r,~{memory}", [slot], True)
+
     def _each(self, operation: Callable[..., Any], *others: "Reals") -> "Reals":
         columns = zip(self.parts, *(other.parts for other in others), strict=True)
         return Reals(self.builder, [operation(*column) for column in columns])
@@ -196,6 +205,10 @@ class Memory:
             raw = builder.bitcast(raw, ir.VectorType(ir.IntType(self.stored.bitwidth), vector.type.count))
             bin_ = cgutils.alloca_once(builder, raw.type)
             builder.store(raw, self._or(bin_, when), align=self.stored.bitwidth // 8)
+
+    def prefetch(self) -> None:
+        """On the CPU alone. The address need not be valid."""
+        prefetch_at(self.builder, self.address)
 
     def _or(self, other: Any, when: Condition) -> Any:
         address = self.builder.bitcast(self.address, other.type)

@@ -86,11 +86,15 @@ def spread(values: Reals, count: int, lanes: int) -> Reals:
 
 
 def summed_rows(
-    form: Form, row_at: Callable[[int], Callable[[int], Reals]], weight: Callable[[int, int], Reals]
+    form: Form,
+    row_at: Callable[[int], Callable[[int], Reals]],
+    weight: Callable[[int, int], Reals],
+    rereading: bool = False,
 ) -> Iterator[tuple[int, list[Reals]]]:
     """Each of `form.unroll` rows of sums, as soon as it is whole. `row_at(r)(c)` reads the window.
 
-    A value is read once, and added to every sum that it is part of.
+    A value is read once, and added to every sum that it is part of. `rereading` is for a CPU whose registers
+    cannot hold the filter. It keeps LLVM to this order, where that would read all first, and spill it.
     """
     sums: dict[tuple[int, int], Reals] = {}
     for r in range(reach(form, form.unroll)):
@@ -99,6 +103,9 @@ def summed_rows(
             value = value_at(c)
             for (i, a), (j, b) in itertools.product(rows, _reached(form, c, form.cols)):
                 sums[i, j] = value.muladd(weight(a, b), sums.get((i, j)) or value.filled(0))
+        if rereading:
+            for (i, _), j in itertools.product(rows, range(form.cols)):
+                sums[i, j].settle()
         for i, a in rows:
             if a == form.size - 1:
                 yield i, [sums.pop((i, j)) for j in range(form.cols)]
@@ -137,14 +144,14 @@ def channel_lanes(g: Geometry, most: int) -> tuple[int, int]:
     return lanes, max(lanes // g.multiplier, 1) * (g.multiplier > 1)
 
 
-def across_channels(form: Form, looped: bool, lanes: int, sources: int) -> Any:
+def across_channels(form: Form, looped: bool, lanes: int, sources: int, rereading: bool = False) -> Any:
     """The tile of NHWC, on both devices. Each of its sums is a vector of neighbouring channels."""
 
     @staged
     def tile(task: Any, g: Any, tiles: Any, image: Scalar, channel: Scalar, row: Scalar, col: Scalar) -> None:
         channels, outputs, row, col = g.channels.short(), g.out_channels.short(), row.short(), col.short()
         row_step, out_step = g.width.short() * channels, g.out_width.short() * outputs
-        weight = functools.cache(
+        weight = functools.lru_cache(0 if rereading else None)(
             lambda a, b: (task.weight + channel).skipping(a * form.size + b, outputs).read(lanes)
         )
         finish = finisher(task, channel, lanes, lanes)
@@ -167,7 +174,7 @@ def across_channels(form: Form, looped: bool, lanes: int, sources: int) -> Any:
                     start.skipping(c, channels).read(count, inside & in_cols[c]), count, lanes
                 )
 
-            for i, sums in summed_rows(form, row_at, weight):
+            for i, sums in summed_rows(form, row_at, weight, rereading):
                 start, inside = output.skipping(i, out_step), (first + i).within(g.out_height.short())
                 for j, total in enumerate(sums):
                     start.skipping(j, outputs).write(finish(total), inside & out_cols[j])

@@ -1,5 +1,6 @@
 """CPU kernels. A thread takes strips of rows, and works through them a tile of vectors at a time."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -58,7 +59,7 @@ def launcher(
 
 
 def _tiled(dtype: torch.dtype, g: Geometry, asked: Tile) -> tuple[backend.Kernel, Tiles]:
-    tile = asked.replacing(cpu_tile(g, dtype))
+    tile = asked.replacing(cpu_tile(g, dtype, backend.has_avx512()))
     form = Form(dtype, g.filter_width, g.stride_across, tile.unroll, tile.cols)
     if g.channels_last:
         kernel = _nhwc(form, *channel_lanes(g, tile.channels))
@@ -70,6 +71,11 @@ def _tiled(dtype: torch.dtype, g: Geometry, asked: Tile) -> tuple[backend.Kernel
     return _nchw(form._replace(cols=1), lanes), Tiles(-(-g.out_height // rows), across, rows)
 
 
+def _rereads(form: Form) -> bool:
+    """Whether the filter is too much for the registers."""
+    return form.size > 3 or not backend.has_avx512()
+
+
 def _pitch(form: Form, outputs: int) -> int:
     """A strided vector's load reaches a little past its last lane."""
     return reach(form, outputs) + form.stride - 1
@@ -77,7 +83,21 @@ def _pitch(form: Form, outputs: int) -> int:
 
 @backend.kernel
 def _nhwc(form: Form, lanes: int, sources: int) -> Definition:
-    tile, unroll, cols = across_channels(form, False, lanes, sources), form.unroll, form.cols
+    tile = across_channels(form, False, lanes, sources, _rereads(form))
+    unroll, cols = form.unroll, form.cols
+
+    @staged
+    def fetch_next(task: Any, g: Any, image: Scalar, channel: Scalar, row: Scalar, col: Scalar) -> None:
+        """What the next tile of these rows reads first, and writes. Its rows above are still in L2."""
+        down, across = (reach(form, side) - side * form.stride for side in (unroll, cols))
+        top, left = row * form.stride - g.top + down, (col + cols) * form.stride - g.left + across
+        source = channel // g.multiplier if sources else channel
+        x = task.x + ((image * g.height + top) * g.width + left) * g.channels + source
+        output = task.output + ((image * g.out_height + row) * g.out_width + col + cols) * g.out_channels
+        for r, c in itertools.product(range(unroll * form.stride), range(cols * form.stride)):
+            (x + (g.width * r + c) * g.channels).prefetch()
+        for i, j in itertools.product(range(unroll), range(cols)):
+            (output + (g.out_width * i + j) * g.out_channels + channel).prefetch()
 
     def body(task: Problem, g: Geometry, tiles: Tiles, part: int, parts: int) -> None:
         """Channels are the innermost loop, so each row of the input is read from end to end."""
@@ -87,6 +107,7 @@ def _nhwc(form: Form, lanes: int, sources: int) -> Definition:
             for col in range(0, g.out_width, cols):
                 for row in range(down * tiles.rows, min((down + 1) * tiles.rows, g.out_height), unroll):
                     for channel in range(0, g.out_channels, lanes):
+                        fetch_next((task, g, image, channel, row, col))
                         # The last vector overlaps the one before it.
                         tile((task, g, tiles, image, min(channel, g.out_channels - lanes), row, col))
 
@@ -96,13 +117,19 @@ def _nhwc(form: Form, lanes: int, sources: int) -> Definition:
 @backend.kernel
 def _nchw(form: Form, lanes: int) -> Definition:
     size, stride, unroll, real = form.size, form.stride, form.unroll, sum_type(form.dtype)
-    margin = _pitch(form, 0)
+    margin, rereading = _pitch(form, 0), _rereads(form)
 
     @staged
     def rows_of_window(
-        task: Any, window: Any, pitch: Scalar, channel: Scalar, output: Any, *sizes: Scalar
+        task: Any,
+        window: Any,
+        pitch: Scalar,
+        channel: Scalar,
+        output: Any,
+        following: Any,
+        sizes: list[Scalar],
     ) -> None:
-        rows, cols, out_width = sizes
+        rows, cols, out_width, width = sizes
         filters = task.weight + channel * size**2
         weights = [spread((filters + tap).read(1), 1, lanes) for tap in range(size**2)]
         finish, kept = finisher(task, channel, 1, lanes), range(0, lanes * stride, stride)
@@ -111,11 +138,16 @@ def _nchw(form: Form, lanes: int) -> Definition:
                 # The last vector overlaps the one before it.
                 row, col = step * unroll, (vector * lanes).at_most(cols - lanes)
                 corner = window + (row * pitch + col) * stride
+                # The next strip's input and output arrive while this one is computed.
+                for i, j in itertools.product(range(unroll * stride), range(0, lanes * stride, lanes)):
+                    (following + (row * stride + i) * width + col * stride + j).prefetch()
+                for i in range(unroll):
+                    (output + (row + rows + i) * out_width + col).prefetch()
 
                 def row_at(r: int, corner: Any = corner) -> Any:
                     return lambda c: (corner + pitch * r + c).read(lanes * stride).picked(kept)
 
-                for i, [total] in summed_rows(form, row_at, lambda a, b: weights[a * size + b]):
+                for i, [total] in summed_rows(form, row_at, lambda a, b: weights[a * size + b], rereading):
                     (output + (row + i) * out_width + col).write(finish(total), (row + i).within(rows))
 
     def body(task: Problem, g: Geometry, tiles: Tiles, part: int, parts: int) -> None:
@@ -143,10 +175,15 @@ def _nchw(form: Form, lanes: int) -> Definition:
                     else:
                         for c in range(low, high):
                             line[c] = 0
+                below = plane * g.height + top + rows * stride + size // 2
+                following, sizes = (
+                    advance(task.x, below * g.width + left),
+                    (rows, end - col, g.out_width, g.width),
+                )
                 for target in range(plane * g.multiplier, (plane + 1) * g.multiplier):
                     output = advance(task.output, (target * g.out_height + row) * g.out_width + col)
                     channel = target % g.out_channels
-                    rows_of_window((task, window, pitch, channel, output, rows, end - col, g.out_width))
+                    rows_of_window((task, window, pitch, channel, output, following, sizes))
 
     return Definition(body, records(form.dtype, Tiles))
 

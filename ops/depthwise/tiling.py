@@ -68,6 +68,8 @@ def _cuda_nchw(g: Geometry, itemsize: int) -> tuple[int, int, int]:
     cols = math.gcd(g.out_width, WIDEST_BYTES // itemsize // stride)
     if itemsize == 8 or ((size, stride) == (3, 2) and cols > 1):
         return 2, cols, 1
+    if (size, stride, cols) == (3, 1, 4) and g.out_height % 6 == 0:
+        return 6, cols, 1
     return 4 if cols * stride >= (8 if size == 7 else 4) else 7, cols, 1
 
 
@@ -85,5 +87,13 @@ def _cuda_nhwc(g: Geometry, itemsize: int) -> tuple[int, int, int]:
     return (4, 4, 2) if itemsize == 2 else (4, 7, 1)
 
 
-def cpu_tile(g: Geometry, dtype: torch.dtype) -> Tile:
-    return Tile(2, 2, 8, 2) if g.channels_last else Tile(32, 8, 1, 4)
+def cpu_tile(g: Geometry, dtype: torch.dtype, avx512: bool) -> Tile:
+    """Tuned on Zen 4, with AVX-512 and with AVX2. A vector of sums is one cache line."""
+    lanes, small = 8 if dtype == torch.float64 else 16, g.filter_width == 3
+    if not g.channels_last:
+        return Tile(96, lanes, 1, 2 if small else 7)
+    if avx512:
+        rows, cols = (4, 4 // g.stride_across) if small else (2, 4 if g.out_width % 7 else 7)
+    else:
+        rows, cols = (2, 2) if small else (1, 4)
+    return Tile(rows, cols, lanes, rows)

@@ -21,7 +21,7 @@ KERNELS = [
     cuda._general(DOUBLE),
     cuda._nchw(Form(HALF, 3, 1, 2, 8), True, 8, 1, 8),
     cuda._nchw(Form(FLOAT, 5, 2, 2, 1), False, 1, 0, 1),
-    cuda._nhwc(Form(BFLOAT, 5, 2, 2, 3), True, 2, 1),
+    cuda._nhwc(Form(BFLOAT, 3, 2, 2, 3), True, 2, 1),
     cuda._nhwc(Form(FLOAT, 7, 1, 1, 2), False, 1, 0),
 ]
 
