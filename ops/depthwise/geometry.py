@@ -1,5 +1,6 @@
 """The sizes of a convolution, worked out from its arguments. Each error names the argument."""
 
+import numbers
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -110,10 +111,13 @@ def pair(name: str, value: Pair, least: int) -> tuple[int, int]:
 
 
 def _several(name: str, value: Pair, lengths: tuple[int, ...]) -> Sequence[int]:
+    if isinstance(value, int | numbers.Integral):
+        return [int(value)]
+    complaint = f"{name} must be an integer, or a list of {' or '.join(map(str, lengths))}, not {value!r}"
     if isinstance(value, str) or not isinstance(value, Sequence):
-        return [value]
+        raise TypeError(complaint)
     if len(value) not in lengths:
-        raise ValueError(f"{name} must be one integer or {' or '.join(map(str, lengths))}, not {value!r}")
+        raise ValueError(complaint)
     return value
 
 
