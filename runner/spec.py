@@ -40,6 +40,7 @@ class Impl:
     flops: str | float | None
     metrics: str | None
     skip: str | None
+    yardstick: bool = False
 
     @property
     def label(self) -> str:

@@ -44,4 +44,5 @@ impls:
     reference: ops.depthwise.bench.copy
     bytes: ops.depthwise.bench.bytes_copied
     flops: 0
+    yardstick: true
     default: false

@@ -34,6 +34,7 @@ _IMPL_KEYS: dict[str, tuple[type, ...]] = {
     "needs": (dict,),
     "skip": (str,),
     "default": (bool,),
+    "yardstick": (bool,),
     "inplace": (list, int),
     "description": (str,),
 }
@@ -145,7 +146,9 @@ def _variant(name: str, top: dict[str, Any], config: Any, file: Path, catalog: C
 
 def _impls(name: str, level: dict[str, Any], fallback: Call) -> list[Impl]:
     reference = Call(level["reference"], level["reference_kwargs"]) if "reference" in level else fallback
-    optional = {key: level.get(key) for key in ("rtol", "atol", "check", "bytes", "flops", "metrics", "skip")}
+    keys = "rtol", "atol", "check", "bytes", "flops", "metrics", "skip"
+    optional: dict[str, Any] = {key: level.get(key) for key in keys}
+    optional["yardstick"] = level.get("yardstick", False)
     needs, inplace = Needs(**level.get("needs", {})), tuple(level.get("inplace", ()))
     return [Impl(name, call, reference, needs, inplace, **optional) for call in _calls(level)]
 

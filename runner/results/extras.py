@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from runner.results.rows import CASE, Row
+from runner.results.rows import CASE, Row, standing
 from runner.results.text import describe_cases, printable, significant
 
 MOST_FIGURES = 6
@@ -24,7 +24,7 @@ def figure_tables(rows: list[Row]) -> Iterator[Table]:
                 by_op.setdefault((row["op"], row["device"]), {}),
                 tuple(row[name] for name in CASE),
             )
-            fastest[case] = min(fastest.get(case, row), row, key=lambda one: one["time_us"])
+            fastest[case] = min(fastest.get(case, row), row, key=standing)
     for (op, device), cases in by_op.items():
         chosen = list(cases.values())
         figures = [json.loads(row["metrics"]) for row in chosen]

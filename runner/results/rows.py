@@ -51,6 +51,11 @@ def key_of(row: Row) -> tuple[Any, ...]:
     return (*(row[column] for column in KEY), row["repeat"])
 
 
+def standing(row: Row) -> tuple[bool, float]:
+    """The least is a case's fastest impl."""
+    return row["verdict"] == "yardstick", row["time_us"]
+
+
 def of_case(
     case: CaseSpec, failures: list[Failure], finished: Finished, replaced: Collection[Replaced], hardware: str
 ) -> list[Row]:
@@ -58,8 +63,11 @@ def of_case(
     found: dict[int, Row] = {one.index: {"status": one.status, "reason": one.reason} for one in failures}
     if timed := finished.timed:
         baseline = next((one for one in timed if case.impls[one.index].name == case.baseline), timed[0])
-        verdicts = stats.verdicts([one.work_s for one in timed], case.device.tie_below)
-        for one, verdict in zip(timed, verdicts, strict=True):
+        rivals = {one.index: one.work_s for one in timed if not case.impls[one.index].yardstick}
+        judged = stats.verdicts(list(rivals.values()), case.device.tie_below) if rivals else []
+        verdicts = dict(zip(rivals, judged, strict=True))
+        for one in timed:
+            verdict = verdicts.get(one.index, "yardstick")
             found[one.index] = _figures(case, one, baseline, finished.ceilings) | {"verdict": verdict}
     for index, row in found.items():
         row["manual_code"] = " ".join(sorted(one.file for one in replaced if one.index == index))

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.results import extras
-from runner.results.rows import CASE, NOT_FAILED, NOTE_SEPARATOR, Row
+from runner.results.rows import CASE, NOT_FAILED, NOTE_SEPARATOR, Row, standing
 from runner.results.text import EDITED_MARK, describe_cases, duration, printable, significant
 
 IMPL_WIDTH = 18  # a time, a speed-up, the marks and the padding
@@ -130,9 +130,7 @@ def _has_call_time(row: Row) -> bool:
 
 
 def _roof(rows: list[Row]) -> str:
-    fastest = min(
-        (row for row in rows if row["status"] == "ok"), key=lambda row: row["time_us"], default=None
-    )
+    fastest = min((row for row in rows if row["status"] == "ok"), key=standing, default=None)
     return "" if fastest is None or pd.isna(fastest["roof_fraction"]) else f"{fastest['roof_fraction']:.0%}"
 
 

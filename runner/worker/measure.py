@@ -78,6 +78,7 @@ class Measurement:
             with self._step(Step.HARNESS):
                 self._trials.clear()
                 calls.forget_compiled()
+                self._settings.end_case()
                 self._clock.end_case()
                 allocator.release()
         except _DeviceLost:

@@ -83,6 +83,27 @@ def test_what_is_not_a_default_runs_only_when_named(sweep, tmp_path):
     ]
 
 
+def test_a_yardstick_never_wins_and_cudnns_switches_last_for_one_case(tmp_path):
+    op = """
+        inputs: [{size: [9]}]
+        reference: torch.clone
+        impls: {slow: {setup: switches.slow}, copy: {call: torch.clone, yardstick: true}}
+    """
+    module = """
+        import time, torch
+
+        def slow(case, x):
+            assert torch.backends.cudnn.benchmark == (case.seed > 1000)  # set only when made again
+            torch.backends.cudnn.benchmark = True
+            return lambda: time.sleep(0.001) or x.clone()
+    """
+    write(tmp_path, {"op/switches.yaml": op, "switches.py": module})
+    outcome = quickly(tmp_path, "--config-dir=.", "op=switches", "dtype=half,float")
+    outcome.assert_all_ok()
+    assert list(outcome.rows["verdict"] == "yardstick") == [False, True] * 2
+    assert "slower" not in set(outcome.rows["verdict"])
+
+
 def test_each_thread_count_and_cache_mode_is_a_row(tmp_path):
     op = "inputs: [{size: [9]}, {value: '${threads}'}]\nimpls: {only: contract.threads_used}"
     write(tmp_path, {"op/threads.yaml": op})
