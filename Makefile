@@ -22,7 +22,7 @@ IMPL ?= $(if $(filter regress,$(SWEEP)),numba)
 COMPARE_ARGS ?=
 
 .PHONY: help run test lint sanitize memcheck memcheck-pooled racecheck smoke hbc embeddings merge
-.PHONY: depthwise baseline regress selfcheck clean
+.PHONY: depthwise sp24 baseline regress selfcheck clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -68,6 +68,9 @@ merge: $(FOR_RUNNING) ## Run the sweep of FBGEMM's merge benchmark
 
 depthwise: $(FOR_RUNNING) ## Measure the depthwise figures of docs/performance.md
 	$(PYTHON) -m runner sweep=depthwise $(ARGS)
+
+sp24: $(FOR_RUNNING) ## Measure 2:4 sparsifying and the sparse MLPs
+	$(PYTHON) -m runner sweep=sp24 $(ARGS)
 
 # Measures SWEEP into a new folder, and leaves the folder's name in $$out.
 MEASURE = mkdir -p outputs && out=$$(mktemp -d outputs/$@_$$(date +%F_%H-%M-%S)_XXX) && \

@@ -10,7 +10,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 SHARED_SWEEPS = {"sweep", "wrong", "main_job", "finished"}
-FAMILIES = {"calibration", "depthwise", "embeddings"}
+FAMILIES = {"calibration", "depthwise", "embeddings", "sparsity"}
 
 
 @pytest.hookimpl(tryfirst=True)

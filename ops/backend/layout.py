@@ -24,6 +24,7 @@ _ELEMENTS = {
     torch.float32: types.float32,
     torch.float64: types.float64,
     torch.uint8: types.uint8,
+    torch.uint16: types.uint16,
     torch.int32: types.int32,
     torch.int64: types.int64,
 }

@@ -7,7 +7,7 @@ function works out a plan from its arguments, and later calls with arguments of 
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ guards: Any = torch._C._dynamo.guards
 _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build has none
 _is_nested = operator.attrgetter("is_nested")
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Plan = Callable[..., Result]
 
@@ -65,6 +66,17 @@ def planned(
             kind = len(tensors), _guard(tensors, batched), tensors[0].get_device(), plan
             known[scalars] = [kind, *kinds[: MOST_KINDS - 1]]
         return _on_its_device(plan, tensors)
+
+    return call
+
+
+def outside_graphs(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`torch.compiler.disable`, without the second that importing the compiler takes."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        run = torch.compiler.disable(function) if is_dynamo_compiling() else function
+        return run(*args, **kwargs)
 
     return call
 

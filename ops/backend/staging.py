@@ -188,7 +188,7 @@ class Memory:
         """What is not read is zero."""
         builder, kind = self.builder, ir.VectorType(ir.IntType(self.stored.bitwidth), count)
         if on_cuda(builder):
-            raw = load_global(builder, "nc", self.address, count * self.stored.bitwidth, _flag(when))
+            raw = load_global(builder, "nc", self.address, count * self.stored.bitwidth, flag_of(when))
             return Reals(builder, lanes_of(builder, decoded(self.context, builder, self.stored, raw, count)))
         zeros = builder.module.globals.get(name := f"zeros_{count}x{self.stored.bitwidth}")
         zeros = zeros or cgutils.global_constant(builder.module, name, kind(None))
@@ -200,7 +200,7 @@ class Memory:
         vector = joined(builder, values.parts) if on_cuda(builder) else values.parts[0]
         raw = encoded(self.context, builder, self.stored, vector)
         if on_cuda(builder):
-            store_global(builder, self.address, raw, _flag(when))
+            store_global(builder, self.address, raw, flag_of(when))
         else:
             raw = builder.bitcast(raw, ir.VectorType(ir.IntType(self.stored.bitwidth), vector.type.count))
             bin_ = cgutils.alloca_once(builder, raw.type)
@@ -215,5 +215,5 @@ class Memory:
         return self.builder.select(when.value, address, other) if isinstance(when, Scalar) else address
 
 
-def _flag(when: Condition) -> Any:
+def flag_of(when: Condition) -> Any:
     return when.builder.zext(when.value, _I32) if isinstance(when, Scalar) else None

@@ -24,7 +24,8 @@ _PLAIN = {
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert,
     "shl": lambda a, n: np.where(n < 8 * a.itemsize, a << n.astype(a.dtype), 0).astype(a.dtype),
     "shr": lambda a, n: a >> np.minimum(n, 8 * a.itemsize).astype(a.dtype),
-    "rem": np.fmod, "selp": lambda a, b, chosen: np.where(chosen, a, b), "cvta": lambda address: address,
+    "ex2": np.exp2, "rem": np.fmod, "selp": lambda a, b, chosen: np.where(chosen, a, b),
+    "cvta": lambda address: address,
 }  # fmt: skip
 
 
@@ -42,7 +43,7 @@ def as_bits(values):
 
 
 def operand_kinds(words):
-    kind = "b16" if words[-1] == "bf16" else words[-1]
+    kind = {"bf16": "b16", "f16x2": "b32", "bf16x2": "b32"}.get(words[-1], words[-1])
     if words[:2] == ["cvt", "pack"]:
         return "s32", "s32", "b32"
     if words[:2] == ["mad", "wide"]:
@@ -52,8 +53,8 @@ def operand_kinds(words):
 
 
 def compute(words, *values):
-    if words[:2] == ["max", "NaN"]:
-        return np.maximum(*values)
+    if words[1] == "NaN":
+        return {"max": np.maximum, "min": np.minimum}[words[0]](*values)
     return _PLAIN[words[0]](*values) if words[0] in _PLAIN else globals()[f"_{words[0]}"](words, *values)
 
 
@@ -72,6 +73,11 @@ def _mad(words, a, b, c):
 
 
 def _fma(words, a, b, c):
+    if words[-1].endswith("x2"):
+        dtype = torch.bfloat16 if words[-1] == "bf16x2" else torch.float16
+        a, b, c = (torch.from_numpy(one.view(np.int16)).view(dtype).double() for one in (a, b, c))
+        result = (a * b + c).to(dtype)
+        return result.view(torch.int16).masked_fill(result.isnan(), 0x7FFF).numpy().view(np.uint32)
     if a.dtype == np.float64:
         return np.vectorize(_libm_fma)(a, b, c)
     return (a.astype(np.float64) * b + c).astype(np.float32)

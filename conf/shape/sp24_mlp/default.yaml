@@ -1,0 +1,2 @@
+grid:
+  bias: [false, true]

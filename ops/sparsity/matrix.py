@@ -1,0 +1,137 @@
+"""A 2:4 matrix's storage, and the kernels' calls. Nothing here knows of autograd."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ops.backend.checks import kernels_for
+from ops.sparsity.layout import Rule, compressed_length, padded
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MASKING = (0.0, 1.0)
+
+
+class Pattern(NamedTuple):
+    masks: Tensor
+    rows: int
+    cols: int
+    two_way: bool  # whether the columns are 2:4 as well
+    flipped: bool = False  # whether this stands for the transpose of what the other fields describe
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.cols, self.rows) if self.flipped else (self.rows, self.cols)
+
+    def t(self) -> "Pattern":
+        return Pattern(self.masks, self.rows, self.cols, self.two_way, not self.flipped)
+
+    def same_as(self, other: "Pattern") -> bool:
+        return self.masks is other.masks and self.flipped == other.flipped
+
+
+class Matrix(NamedTuple):
+    """Values under a pattern. `forms` is shared with its transposes.
+
+    In float it holds the masked dense matrix, which is what products read there. Otherwise it holds the
+    compressed matrix, and then its transpose once that has been made.
+    """
+
+    pattern: Pattern
+    forms: list[Tensor]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.forms[0].dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.forms[0].device
+
+    def t(self) -> "Matrix":
+        return Matrix(self.pattern.t(), self.forms)
+
+    def compressed(self) -> Tensor:
+        if self.pattern.flipped and len(self.forms) == 1:
+            self.forms[:] = under(self.pattern.t(), self.t().dense(), both=True).forms
+        return self.forms[self.pattern.flipped]
+
+    def dense(self) -> Tensor:
+        """It may be column-major, and in float it is not a copy."""
+        if self.dtype == torch.float32:
+            return self.forms[0].t() if self.pattern.flipped else self.forms[0]
+        if self.pattern.flipped and len(self.forms) == 1:
+            return self.t().dense().t()
+        result = self.forms[0].new_empty(self.shape)
+        if result.numel():
+            kernels(result).expand(self.compressed(), result)
+        return result
+
+
+def kernels(x: Tensor) -> Any:
+    return kernels_for("ops.sparsity", x.device)
+
+
+def pattern_of(x: Tensor, rule: Rule) -> Pattern:
+    pattern = _blank_pattern(x, rule)
+    if x.numel():
+        kernels(x).choose(x, pattern.masks, rule)
+    return pattern
+
+
+def sparsified(x: Tensor, rule: Rule, both: bool, *step: Any) -> Matrix:
+    """`both` asks for the transpose too. `step` ends the arguments of a `compress` that `fuses`."""
+    if x.dtype == torch.float32:
+        return under(pattern_of(x, rule), x, both)
+    return _compressed(_blank_pattern(x, rule), x, rule, both, step)
+
+
+def under(pattern: Pattern, x: Tensor, both: bool, *step: Any) -> Matrix:
+    if pattern.flipped:
+        return under(pattern.t(), x.t(), True, *step).t()
+    if x.dtype == torch.float32:
+        return Matrix(pattern, [masked(pattern, x)])
+    return _compressed(pattern, x, None, both, step)
+
+
+def masked(pattern: Pattern, x: Tensor, factors: tuple[float, float] = MASKING) -> Tensor:
+    """A row-major tensor. The factors are those of the pruned elements and of the kept ones."""
+    result = x.new_empty(x.shape)
+    if x.numel():
+        source, target = (x.t(), result.t()) if pattern.flipped else (x, result)
+        kernels(x).apply(source, pattern.masks, target, factors)
+    return result
+
+
+def mapped(function: Callable[..., Tensor], matrices: Sequence[Matrix]) -> Matrix:
+    """`function` of the values of matrices of one pattern and dtype. It must take zeros to zero."""
+
+    def of_forms(first: Tensor, *others: Tensor) -> Tensor:
+        if first.dtype == torch.float32:
+            return function(first, *others)
+        result, values = torch.empty_like(first), len(first) // 9 * 8
+        function(first[:values], *(other[:values] for other in others), out=result[:values])
+        result[values:] = first[values:]
+        return result
+
+    forms = zip(*(matrix.forms for matrix in matrices), strict=False)
+    return Matrix(matrices[0].pattern, [of_forms(*alike) for alike in forms])
+
+
+def _blank_pattern(x: Tensor, rule: Rule) -> Pattern:
+    rows, cols = x.shape
+    masks = x.new_empty(padded(rows) // 8, padded(cols) // 4, dtype=torch.int32)
+    return Pattern(masks, rows, cols, two_way=rule.order != "rows")
+
+
+def _compressed(pattern: Pattern, x: Tensor, rule: Rule | None, both: bool, step: Sequence[Any]) -> Matrix:
+    plain = x.new_empty(compressed_length(*x.shape))
+    transposed = torch.empty_like(plain) if both and pattern.two_way else None
+    if x.numel():
+        kernels(x).compress(x, pattern.masks, rule, plain, transposed, *step)
+    return Matrix(pattern, [plain] if transposed is None else [plain, transposed])

@@ -1,0 +1,39 @@
+"""xformers' kernels, as rivals. Its sparse products do not run on Hopper, so it has no MLP here."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ops.backend.case import Case
+
+
+def sparsify(case: Case, x: Tensor) -> Callable[[], Tensor]:
+    return functools.partial(_sp24().sparsify24, x)
+
+
+def apply(case: Case, values: Tensor, ranked: Tensor) -> Callable[[], Tensor]:
+    return functools.partial(_sp24().sparsify24_like, values, _sp24().sparsify24(ranked), out_dense=True)
+
+
+def check_sparsify(got: Any, want: Tensor, args: tuple[Tensor, ...]) -> str | None:
+    """Its own way to a dense tensor is a product, so this checks the mask and each group's sum."""
+    if not torch.equal(_sp24().sparsify24_like(args[0], got, out_dense=True), want):
+        return "the mask is wrong"
+    for packed, expected in ((got.packed, want), (got.packed_t, want.t())):
+        if not torch.equal(packed.reshape(-1, 2).float().sum(1), expected.reshape(-1, 4).float().sum(1)):
+            return "the packed values are wrong"
+    return None
+
+
+def skip(case: Case) -> str | None:
+    if case.shape["rows"] % 64 or case.shape["cols"] % 64:
+        return "xformers checks no bounds, and is given only sides that are multiples of 64"
+    return None
+
+
+def _sp24() -> Any:
+    return importlib.import_module("xformers.ops.sp24")

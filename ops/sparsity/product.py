@@ -1,0 +1,137 @@
+"""Products with a 2:4 matrix: on the sparse tensor cores, or else with its masked dense form."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ops.backend import cusparselt
+from ops.backend.plans import allocator
+from ops.sparsity.layout import ALGORITHMS, padded
+from ops.sparsity.matrix import Matrix, sparsified
+
+Operand = Matrix | Tensor
+
+
+class Abilities(NamedTuple):
+    """What a device's cuSPARSELt has been seen to do."""
+
+    refusal: str | None = None  # why it is not used
+    reads_our_layout: bool = False
+    adds_bias: bool = False
+
+
+def product(a: Operand, b: Operand, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias`, row-major. A bias has an entry for each column. At most one operand stays sparse."""
+    if isinstance(b, Matrix) and _is_fast(b, a, flipped=not b.pattern.flipped):
+        return _on_tensor_cores(b.t(), _dense(a).t(), True, bias, abilities(b.device))
+    if isinstance(a, Matrix) and _is_fast(a, b, flipped=a.pattern.flipped):
+        result = _on_tensor_cores(a, _dense(b), False, None, abilities(a.device))
+        return result if bias is None else result.add_(bias)
+    return torch.mm(_dense(a), _dense(b)) if bias is None else torch.addmm(bias, _dense(a), _dense(b))
+
+
+def why_dense(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why products there do not run on sparse tensor cores, if they do not."""
+    if dtype == torch.float32:
+        return "sparse tensor cores need half or bfloat16"
+    return abilities(device).refusal
+
+
+@functools.cache
+def abilities(device: torch.device) -> Abilities:
+    if device.type != "cuda":
+        return Abilities("the CPU has no sparse tensor cores")
+    if absent := cusparselt.why_absent(device):
+        return Abilities(absent)
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "the first 2:4 product checks its result, so run one before capturing a CUDA graph"
+        )
+    return _tried(device)
+
+
+def _tried(device: torch.device) -> Abilities:
+    """The layout is private to NVIDIA, and a wrong one gives wrong products with no error."""
+    # Products of small integers are exact.
+    draw = functools.partial(
+        torch.randint, 1, 5, generator=torch.Generator(device).manual_seed(0), dtype=torch.half, device=device
+    )
+    matrix, dense, bias = sparsified(draw([256, 128]), ALGORITHMS[""], False), draw([128, 16]), draw([256])
+    expected = (matrix.dense()[:, :, None] * dense).sum(1).t()
+    try:
+        for ours in (True, False):
+            tried = Abilities(None, ours, adds_bias=True)
+            if torch.equal(_on_tensor_cores(matrix, dense, True, None, tried), expected):
+                biased = _on_tensor_cores(matrix, dense, True, bias, tried)
+                return tried._replace(adds_bias=torch.equal(biased, expected + bias))
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, RuntimeError) as error:
+        return Abilities(f"cuSPARSELt does not work here ({error})")
+    return Abilities("cuSPARSELt gave a wrong product")
+
+
+def _is_fast(sparse: Matrix, other: Operand, flipped: bool) -> bool:
+    return (
+        (sparse.pattern.two_way or not flipped)
+        and 0 not in (*sparse.shape, *other.shape)
+        and not why_dense(sparse.device, sparse.dtype)
+    )
+
+
+def _dense(operand: Operand) -> Tensor:
+    """Laid out as the dense twin would be, so that torch takes the same path."""
+    if not isinstance(operand, Matrix):
+        return operand
+    return operand.t().dense().t() if operand.pattern.flipped else operand.dense()
+
+
+def _on_tensor_cores(
+    sparse: Matrix, dense: Tensor, transposed: bool, bias: Tensor | None, able: Abilities
+) -> Tensor:
+    """`sparse @ dense`, or its transpose. Only the transpose takes a bias."""
+    device, (rows, depth), cols = dense.device, sparse.shape, dense.shape[1]
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return _on_tensor_cores(sparse, dense, transposed, bias, able)
+    m, k, n = padded(rows), padded(depth), cols + 7 & -8
+    compressed = sparse.compressed() if able.reads_our_layout else _recompressed(sparse)
+    dense, pitch, column_major = _fitted(dense, k, n)
+    inner = _aligned(bias, m) if bias is not None and able.adds_bias else None
+
+    shape, wanted = ((n, m), (cols, rows)) if transposed else ((m, n), (rows, cols))
+    result = allocator(device)(shape, (shape[1], 1), dense.dtype)
+    sizes = cusparselt.Sizes(m, k, n, pitch, column_major, transposed)
+    cusparselt.plan(device.index, dense.dtype, sizes, inner is not None)(
+        compressed.data_ptr(), dense.data_ptr(), result.data_ptr(), 0 if inner is None else inner.data_ptr()
+    )
+    if shape != wanted:  # a copy, since autograd forbids changing a view that a function returns
+        result = result[: wanted[0], : wanted[1]].clone(memory_format=torch.contiguous_format)
+    return result if bias is None or inner is not None else result.add_(bias)
+
+
+def _fitted(dense: Tensor, k: int, n: int) -> tuple[Tensor, int, bool]:
+    """The operand at that size, its pitch, and whether it is column-major. It is copied only if need be."""
+    down, across = dense.stride()
+    column_major = down == 1 and across != 1
+    pitch, step, least = (across, down, k) if column_major else (down, across, n)
+    aligned = not (pitch % 8 or dense.data_ptr() % cusparselt.ALIGNMENT)
+    if dense.shape == (k, n) and step == 1 and pitch >= least and aligned:
+        return dense, pitch, column_major
+    copy = dense.new_zeros(n, k).t() if column_major else dense.new_zeros(k, n)
+    copy[: len(dense), : dense.shape[1]] = dense
+    return copy, least, column_major
+
+
+def _aligned(bias: Tensor, length: int) -> Tensor:
+    if len(bias) == length and bias.is_contiguous() and not bias.data_ptr() % cusparselt.ALIGNMENT:
+        return bias
+    return torch.cat([bias, bias.new_zeros(length - len(bias))])
+
+
+def _recompressed(sparse: Matrix) -> Tensor:
+    rows, cols = sparse.shape
+    return torch._cslt_compress(functional.pad(sparse.dense(), (0, -cols % 64, 0, -rows % 64)).contiguous())

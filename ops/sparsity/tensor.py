@@ -1,0 +1,223 @@
+"""The tensor subclass, and the operations that it supports."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ops.backend.plans import outside_graphs
+from ops.sparsity import matrix
+from ops.sparsity.matrix import Matrix
+from ops.sparsity.product import Operand, product
+
+aten = torch.ops.aten
+
+
+class Sparse24Tensor(Tensor):
+    """A matrix with at most two values in each group of four. `sparsify24` makes one."""
+
+    matrix: Matrix
+
+    @staticmethod
+    def __new__(cls, held: Matrix) -> "Sparse24Tensor":
+        rows, cols = shape = held.shape
+        strides = (1, rows) if held.pattern.flipped else (cols, 1)
+        tensor = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=held.dtype, device=held.device)
+        tensor.matrix = held
+        return tensor
+
+    def __init__(self, held: Matrix) -> None:
+        pass
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Sparse24Tensor(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+    @outside_graphs
+    def to_dense(self) -> Tensor:  # type: ignore[override]
+        """A new row-major tensor, through which gradients flow."""
+        return cast(Tensor, _ToDense.apply(self))
+
+    @classmethod
+    @outside_graphs
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return _FUNCTIONS.get(func, func)(*args, **kwargs or {})
+
+    @classmethod
+    @outside_graphs
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func not in _OPERATORS:
+            # Inference mode skips the step that takes composite operators apart.
+            if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
+                return result
+            raise NotImplementedError(f"a Sparse24Tensor does not support {func}: call .to_dense() first")
+        return _OPERATORS[func](*args, **kwargs or {})
+
+
+def wrapped(held: Operand) -> Tensor:
+    return Sparse24Tensor(held) if isinstance(held, Matrix) else held
+
+
+def operand(tensor: Tensor) -> Operand:
+    return tensor.matrix if isinstance(tensor, Sparse24Tensor) else tensor.resolve_neg()
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """It may share the tensor's memory."""
+    return tensor.matrix.dense() if isinstance(tensor, Sparse24Tensor) else tensor.resolve_neg()
+
+
+class _ToDense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Sparse24Tensor) -> Tensor:
+        result = tensor.matrix.dense()
+        if tensor.matrix.dtype == torch.float32 or not result.is_contiguous():
+            return result.clone(memory_format=torch.contiguous_format)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.ndim == 1:
+        return _linear(input, weight[None], bias).squeeze(-1)
+    if input.ndim != 2:
+        rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
+        return _linear(rows, weight, bias).view(*input.shape[:-1], len(weight))
+    if torch.is_grad_enabled() or torch.is_autocast_enabled(weight.device.type):
+        return functional.linear(input, weight, bias)
+    # This saves two dispatches to Python.
+    return _checked_product(operand(input), operand(weight).t(), None if bias is None else dense(bias))
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.ndim == b.ndim == 2:
+        return torch.mm(a, b)
+    if isinstance(b, Sparse24Tensor):
+        return _linear(a, b.t())
+    return _linear(b, a) if b.ndim == 1 else _linear(b.mT, a).mT
+
+
+def _checked_product(a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
+    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
+        raise ValueError(f"matrices of the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    for name, other in (("the other matrix", b), ("the bias", bias)):
+        if other is not None and (other.dtype != a.dtype or other.device != a.device):
+            raise ValueError(
+                f"one matrix is {a.dtype} on {a.device}, and {name} {other.dtype} on {other.device}"
+            )
+    if bias is None or bias.shape == (b.shape[1],):
+        return product(a, b, bias)
+    return product(a, b).add_(bias)
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    if beta == alpha == 1:
+        return _checked_product(operand(a), operand(b), dense(bias))
+    result = _checked_product(operand(a), operand(b), None).mul_(alpha)
+    return result.add_(dense(bias), alpha=beta) if beta else result
+
+
+def _pointwise(operator: Any, *args: Any, **kwargs: Any) -> Sparse24Tensor:
+    """A dense operand is given the pattern first. The operator's tensors come before its scalars."""
+    first = next(arg for arg in args if isinstance(arg, Sparse24Tensor)).matrix
+    tensors = [arg for arg in args if isinstance(arg, Tensor) and arg.ndim]
+    matrices = [_with_pattern_of(first, tensor) for tensor in tensors]
+
+    def of_values(*values: Tensor, **out: Tensor) -> Tensor:
+        each = iter(values)
+        given = [next(each) if isinstance(arg, Tensor) and arg.ndim else arg for arg in args]
+        if out and "grad_input" in operator.overloads():
+            return cast(Tensor, operator(*given, **kwargs, grad_input=out["out"]))
+        return cast(Tensor, operator(*given, **kwargs, **out))
+
+    return Sparse24Tensor(matrix.mapped(of_values, matrices))
+
+
+def _with_pattern_of(first: Matrix, tensor: Tensor) -> Matrix:
+    if (tensor.dtype, tensor.device) != (first.dtype, first.device):
+        raise ValueError(
+            f"one operand is {first.dtype} on {first.device}, and another {tensor.dtype} on {tensor.device}"
+        )
+    if not isinstance(tensor, Sparse24Tensor):
+        return matrix.under(first.pattern, tensor.resolve_neg().expand(first.shape), len(first.forms) == 2)
+    if not tensor.matrix.pattern.same_as(first.pattern):
+        raise ValueError("the operands have different patterns: use sparsify24_like, or .to_dense()")
+    return tensor.matrix
+
+
+def _add(a: Any, b: Any, alpha: float = 1) -> Tensor:
+    if isinstance(a, Sparse24Tensor) and isinstance(b, Sparse24Tensor):
+        return _pointwise(aten.add, a, b, alpha=alpha)
+    return torch.add(*(dense(one) if isinstance(one, Tensor) else one for one in (a, b)), alpha=alpha)
+
+
+def _add_into(target: Tensor, other: Tensor, alpha: float = 1) -> Tensor:
+    if isinstance(target, Sparse24Tensor):
+        raise NotImplementedError("a Sparse24Tensor cannot be changed in place")
+    return target.add_(dense(other), alpha=alpha)
+
+
+def _sum(tensor: Sparse24Tensor, dims: list[int] | None = None, keep: bool = False, **dtype: Any) -> Tensor:
+    """A bias's gradient is a product with ones, which reads the compressed form."""
+    held = tensor.matrix
+    if dims is None or dims != [0] or dtype.get("dtype"):
+        return held.dense().sum(dims, keep, **dtype)
+    sums = product(held.forms[0].new_ones(8, held.shape[0]), held)
+    return (sums[:1] if keep else sums[0]).clone()
+
+
+def _view(tensor: Sparse24Tensor, shape: Sequence[int]) -> Sparse24Tensor:
+    if torch.empty(tensor.shape, device="meta").view(shape).shape != tensor.shape:
+        raise NotImplementedError(
+            f"a Sparse24Tensor cannot take the shape {list(shape)}: call .to_dense() first, or, if this is a "
+            'gradient, use gradient="24dense"'
+        )
+    return Sparse24Tensor(tensor.matrix)
+
+
+def _transpose(tensor: Sparse24Tensor, first: int = 0, second: int = 1) -> Sparse24Tensor:
+    return Sparse24Tensor(tensor.matrix if first % 2 == second % 2 else tensor.matrix.t())
+
+
+def _copy(tensor: Sparse24Tensor, dtype: Any = None, device: Any = None, **layout: Any) -> Sparse24Tensor:
+    held, dtype = tensor.matrix, dtype or tensor.dtype
+    if dtype not in matrix.DTYPES:
+        raise TypeError(f"a Sparse24Tensor cannot be {dtype}: call .to_dense() first")
+    pattern = held.pattern._replace(masks=held.pattern.masks.to(device))
+    if dtype == held.dtype:
+        return Sparse24Tensor(Matrix(pattern, [form.to(device, copy=True) for form in held.forms]))
+    return Sparse24Tensor(matrix.under(pattern, held.dense().to(device, dtype), both=True))
+
+
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+    functional.linear: _linear,
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__matmul__: _matmul,
+}
+_POINTWISE = (
+    *(aten.relu.default, aten.gelu.default, aten.silu.default, aten.mul.Tensor, aten.mul.Scalar),
+    *(aten.threshold_backward.default, aten.gelu_backward.default, aten.silu_backward.default),
+)
+_OPERATORS: dict[Any, Callable[..., Tensor]] = {
+    aten.mm.default: lambda a, b: _checked_product(operand(a), operand(b), None),
+    aten.addmm.default: _addmm,
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.permute.default: lambda tensor, dims: _transpose(tensor, 0, dims[0]),
+    aten.detach.default: lambda tensor: Sparse24Tensor(tensor.matrix),
+    aten.view.default: _view,
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten.add.Tensor: _add,
+    aten.add_.Tensor: _add_into,
+    aten.sum.default: _sum,
+    aten.sum.dim_IntList: _sum,
+    **{one: functools.partial(_pointwise, one.overloadpacket) for one in _POINTWISE},
+}
