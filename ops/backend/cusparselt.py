@@ -1,6 +1,7 @@
 """Products of a compressed 2:4 matrix and a dense one, through the cuSPARSELt library that torch ships.
 
 torch's own call builds a plan each time, which costs far more than the product. Here plans are kept.
+Results are row-major: on an H100, the default algorithm takes up to 2.7 times as long for a column-major one.
 """
 
 import ctypes
@@ -18,7 +19,7 @@ ALIGNMENT = 16
 # The library's structures are opaque, and no version's is larger than this.
 _STRUCTURE_BYTES = 16384
 _TYPES = {torch.float16: 2, torch.bfloat16: 14}
-_COLUMN_MAJOR, _ROW_MAJOR = 1, 2
+_ROW_MAJOR = 2
 _SUMS_IN_FLOAT32, _BIAS_POINTER = 2, 8
 _ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
 
@@ -34,7 +35,6 @@ class Sizes(NamedTuple):
     n: int
     pitch: int  # of the dense operand
     dense_column_major: bool
-    result_column_major: bool
 
 
 class Plan:
@@ -50,8 +50,7 @@ class Plan:
         _call("StructuredDescriptorInit", handle, sparse, m, k, k, *kind, _ROW_MAJOR, 0)
         sides = (n, k) if sizes.dense_column_major else (k, n)
         _call("DenseDescriptorInit", handle, dense, *sides, pitch, *kind, _ROW_MAJOR)
-        step, order = (m, _COLUMN_MAJOR) if sizes.result_column_major else (n, _ROW_MAJOR)
-        _call("DenseDescriptorInit", handle, result, m, n, step, *kind, order)
+        _call("DenseDescriptorInit", handle, result, m, n, n, *kind, _ROW_MAJOR)
         operands = 0, int(sizes.dense_column_major), sparse, dense, result, result
         _call("MatmulDescriptorInit", handle, self._product, *operands, _SUMS_IN_FLOAT32)
         if biased:  # the plan's kernel depends on whether there is one

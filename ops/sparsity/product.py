@@ -24,13 +24,18 @@ class Abilities(NamedTuple):
 
 
 def product(a: Operand, b: Operand, bias: Tensor | None = None) -> Tensor:
-    """`a @ b + bias`, row-major. A bias has an entry for each column. At most one operand stays sparse."""
-    if isinstance(b, Matrix) and _is_fast(b, a, flipped=not b.pattern.flipped):
-        return _on_tensor_cores(b.t(), _dense(a).t(), True, bias, abilities(b.device))
-    if isinstance(a, Matrix) and _is_fast(a, b, flipped=a.pattern.flipped):
-        result = _on_tensor_cores(a, _dense(b), False, None, abilities(a.device))
-        return result if bias is None else result.add_(bias)
-    return torch.mm(_dense(a), _dense(b)) if bias is None else torch.addmm(bias, _dense(a), _dense(b))
+    """`a @ b + bias`. The tensor cores take one sparse operand. If that is `b`, the result is column-major."""
+    if isinstance(a, Matrix) and _is_fast(a, b, a.pattern.flipped):
+        sparse, other, transposed = a, _dense(b), False
+    elif isinstance(b, Matrix) and _is_fast(b, a, not b.pattern.flipped):
+        sparse, other, transposed = b.t(), _dense(a).t(), True
+    else:
+        return torch.mm(_dense(a), _dense(b)) if bias is None else torch.addmm(bias, _dense(a), _dense(b))
+    able, rows = abilities(other.device), sparse.shape[0]
+    if bias is not None and able.adds_bias and bias.shape == ((rows,) if transposed else (rows, 1)):
+        return _on_tensor_cores(sparse, other, transposed, bias, able)
+    result = _on_tensor_cores(sparse, other, transposed, None, able)
+    return result if bias is None else result.add_(bias)
 
 
 def why_dense(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -92,25 +97,24 @@ def _dense(operand: Operand) -> Tensor:
 def _on_tensor_cores(
     sparse: Matrix, dense: Tensor, transposed: bool, bias: Tensor | None, able: Abilities
 ) -> Tensor:
-    """`sparse @ dense`, or its transpose. Only the transpose takes a bias."""
+    """`sparse @ dense`, or its transpose in the same memory. A bias has an entry for each row of `sparse`."""
     device, (rows, depth), cols = dense.device, sparse.shape, dense.shape[1]
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
+    if (index := dense.get_device()) >= 0 and index != torch._C._cuda_getDevice():
+        with torch.cuda.device(index):
             return _on_tensor_cores(sparse, dense, transposed, bias, able)
     m, k, n = padded(rows), padded(depth), cols + 7 & -8
     compressed = sparse.compressed() if able.reads_our_layout else _recompressed(sparse)
     dense, pitch, column_major = _fitted(dense, k, n)
-    inner = _aligned(bias, m) if bias is not None and able.adds_bias else None
+    bias = None if bias is None else _aligned(bias, m)
 
-    shape, wanted = ((n, m), (cols, rows)) if transposed else ((m, n), (rows, cols))
-    result = allocator(device)(shape, (shape[1], 1), dense.dtype)
-    sizes = cusparselt.Sizes(m, k, n, pitch, column_major, transposed)
-    cusparselt.plan(device.index, dense.dtype, sizes, inner is not None)(
-        compressed.data_ptr(), dense.data_ptr(), result.data_ptr(), 0 if inner is None else inner.data_ptr()
+    result = allocator(device)(*(((n, m), (1, n)) if transposed else ((m, n), (n, 1))), dense.dtype)
+    plan = cusparselt.plan(
+        index, dense.dtype, cusparselt.Sizes(m, k, n, pitch, column_major), bias is not None
     )
-    if shape != wanted:  # a copy, since autograd forbids changing a view that a function returns
-        result = result[: wanted[0], : wanted[1]].clone(memory_format=torch.contiguous_format)
-    return result if bias is None or inner is not None else result.add_(bias)
+    plan(compressed.data_ptr(), dense.data_ptr(), result.data_ptr(), 0 if bias is None else bias.data_ptr())
+    if (m, n) == (rows, cols):
+        return result
+    return (result[:cols, :rows] if transposed else result[:rows, :cols]).clone()
 
 
 def _fitted(dense: Tensor, k: int, n: int) -> tuple[Tensor, int, bool]:
@@ -127,9 +131,9 @@ def _fitted(dense: Tensor, k: int, n: int) -> tuple[Tensor, int, bool]:
 
 
 def _aligned(bias: Tensor, length: int) -> Tensor:
-    if len(bias) == length and bias.is_contiguous() and not bias.data_ptr() % cusparselt.ALIGNMENT:
+    if bias.numel() == length and bias.is_contiguous() and not bias.data_ptr() % cusparselt.ALIGNMENT:
         return bias
-    return torch.cat([bias, bias.new_zeros(length - len(bias))])
+    return torch.cat([bias.flatten(), bias.new_zeros(length - bias.numel())])
 
 
 def _recompressed(sparse: Matrix) -> Tensor:

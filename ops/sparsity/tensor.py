@@ -11,7 +11,7 @@ from torch.nn import functional
 from ops.backend.plans import outside_graphs
 from ops.sparsity import matrix
 from ops.sparsity.matrix import Matrix
-from ops.sparsity.product import Operand, product
+from ops.sparsity.product import Operand, product, why_dense
 
 aten = torch.ops.aten
 
@@ -89,10 +89,16 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if input.ndim != 2:
         rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
         return _linear(rows, weight, bias).view(*input.shape[:-1], len(weight))
-    if torch.is_grad_enabled() or torch.is_autocast_enabled(weight.device.type):
+    if (
+        not isinstance(weight, Sparse24Tensor)
+        or why_dense(weight.device, weight.dtype)
+        or input.shape[1] != weight.shape[1]
+    ):
         return functional.linear(input, weight, bias)
-    # This saves two dispatches to Python.
-    return _checked_product(operand(input), operand(weight).t(), None if bias is None else dense(bias))
+    # Transposing the dense operands saves a dispatch to Python.
+    if bias is None:
+        return torch.mm(weight, input.t()).t()
+    return torch.addmm(bias.unsqueeze(1) if bias.ndim == 1 else bias.t(), weight, input.t()).t()
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -111,9 +117,7 @@ def _checked_product(a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
             raise ValueError(
                 f"one matrix is {a.dtype} on {a.device}, and {name} {other.dtype} on {other.device}"
             )
-    if bias is None or bias.shape == (b.shape[1],):
-        return product(a, b, bias)
-    return product(a, b).add_(bias)
+    return product(a, b, bias)
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -169,7 +173,7 @@ def _sum(tensor: Sparse24Tensor, dims: list[int] | None = None, keep: bool = Fal
     if dims is None or dims != [0] or dtype.get("dtype"):
         return held.dense().sum(dims, keep, **dtype)
     sums = product(held.forms[0].new_ones(8, held.shape[0]), held)
-    return (sums[:1] if keep else sums[0]).clone()
+    return (sums[:1] if keep else sums[0]).clone(memory_format=torch.contiguous_format)
 
 
 def _view(tensor: Sparse24Tensor, shape: Sequence[int]) -> Sparse24Tensor:

@@ -25,6 +25,7 @@ PRODUCTS = {
     "weight": lambda s, draw: functional.linear(draw(2, 8, s.shape[1]), s, draw(s.shape[0])),
     "weight_one_row": lambda s, draw: functional.linear(draw(s.shape[1]), s).relu_(),
     "weight_no_rows": lambda s, draw: functional.linear(draw(0, s.shape[1]), s, draw(s.shape[0])),
+    "weight_bias_of_rows": lambda s, draw: functional.linear(draw(8, s.shape[1]), s, draw(8, s.shape[0])),
     "input": lambda s, draw: functional.linear(s, draw(40, s.shape[1]), bias=draw(40)),
 }
 
@@ -45,8 +46,7 @@ def stand_in_plan(device, dtype, sizes, biased):
         sparse, length = torch.empty(m, k, dtype=dtype), compressed_length(m, k)
         cpu.expand(at(compressed, 1, length, length), sparse)
         sums = sparse.float() @ at(dense, k, n, pitch, sizes.dense_column_major).float()
-        target = at(result, m, n, m if sizes.result_column_major else n, sizes.result_column_major)
-        target.copy_(sums + at(bias, m, 1, 1) if biased else sums)
+        at(result, m, n, n).copy_(sums + at(bias, m, 1, 1) if biased else sums)
 
     return run
 

@@ -1,5 +1,6 @@
 import copy
 import io
+import warnings
 
 import pytest
 import torch
@@ -88,14 +89,15 @@ def test_inference_mode_and_autocast_work(device):
     assert_near(weight.grad, x.sum((0, 1)).where(reference.mask(weight), 0), BFLOAT)
 
 
-@pytest.mark.filterwarnings("error:Dynamo")
 def test_a_compiled_caller_gets_the_same(device):
     def layer(x, weight):
         sparse = functional.gelu(sparsify24(weight))
         return functional.linear(x, sparse) * 2 + torch.mm(x, sparse.t()) + x @ sparse.to_dense().t()
 
     x, weight = normal(8, 24, device=device), normal(16, 24, device=device, seed=1)
-    assert_same(torch.compile(layer, backend="eager")(x, weight), layer(x, weight))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Dynamo")  # which it says on entering the kernels' callers
+        assert_same(torch.compile(layer, backend="eager")(x, weight), layer(x, weight))
 
 
 def test_copies_and_moves_keep_the_values(device):
