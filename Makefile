@@ -31,8 +31,9 @@ help: ## List the targets
 run: $(FOR_RUNNING) ## Check and time the calibration kernels in half precision
 	$(PYTHON) -m runner op=hbc dtype=half -m $(ARGS)
 
+# The workers share the cores, so a thread that spins while it waits holds up another.
 test: lint ## Lint, check types and run the tests
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 lint: $(FOR_TESTING) ## Run ruff and mypy
 	$(PYTHON) -m ruff check .

@@ -24,7 +24,7 @@ class Abilities(NamedTuple):
 
 
 def product(a: Operand, b: Operand, bias: Tensor | None = None) -> Tensor:
-    """`a @ b + bias`. The tensor cores take one sparse operand. If that is `b`, the result is column-major."""
+    """`a @ b + bias`. The tensor cores take one sparse operand: if `b`, the result is column-major."""
     if isinstance(a, Matrix) and _is_fast(a, b, a.pattern.flipped):
         sparse, other, transposed = a, _dense(b), False
     elif isinstance(b, Matrix) and _is_fast(b, a, not b.pattern.flipped):
