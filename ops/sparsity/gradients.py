@@ -1,11 +1,11 @@
 """The backward passes of sparsifying."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ops.backend.plans import outside_graphs
 from ops.sparsity import matrix
@@ -38,9 +38,19 @@ class Sparsify(torch.autograd.Function):
 
     @staticmethod
     @outside_graphs
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _gradient(gradient, ctx.pattern, ctx.how, *ctx.saved_tensors), None, None, None
+        of = _recorded_gradient if torch.is_grad_enabled() else _gradient
+        return of(gradient, ctx.pattern, ctx.how, *ctx.saved_tensors), None, None, None
+
+
+def _recorded_gradient(gradient: Tensor, pattern: Pattern, how: Backward, x: Tensor | None = None) -> Tensor:
+    """For `create_graph`. It is dense, and scaling by the mask is its own adjoint."""
+    gradient = gradient.to_dense().resolve_neg()
+    if x is not None:
+        gradient = torch.ops.aten.gelu_backward(gradient, x)
+    how = Backward(False, how.factors if x is None else MASKING)
+    scale = functools.partial(matrix.masked, pattern, factors=how.factors)
+    return cast(Tensor, Sparsify.apply(gradient, scale, pattern, how))
 
 
 def _gradient(gradient: Tensor, pattern: Pattern, how: Backward, x: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """The tensor subclass, and the operations that it supports."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -7,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from ops.backend.plans import outside_graphs
 from ops.sparsity import matrix
@@ -49,12 +51,30 @@ class Sparse24Tensor(Tensor):
     @classmethod
     @outside_graphs
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func not in _OPERATORS:
-            # Inference mode skips the step that takes composite operators apart.
-            if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
-                return result
-            raise NotImplementedError(f"a Sparse24Tensor does not support {func}: call .to_dense() first")
-        return _OPERATORS[func](*args, **kwargs or {})
+        node, kwargs = torch._C._current_autograd_node(), kwargs or {}
+        if node is None or (func._schema.is_mutable and isinstance(args[0], Sparse24Tensor)):
+            return _sparsely(func, args, kwargs)
+        # A backward pass cannot call `to_dense`, and optimisers need a leaf's gradient dense.
+        if not (func in _STORING and node.name() == "torch::autograd::AccumulateGrad"):
+            with contextlib.suppress(NotImplementedError, ValueError):
+                return _sparsely(func, args, kwargs)
+        args, kwargs = tree_map_only(Sparse24Tensor, _dense_twin, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _sparsely(func: Any, args: Any, kwargs: Any) -> Any:
+    if func in _OPERATORS:
+        return _OPERATORS[func](*args, **kwargs)
+    # Inference mode skips the step that takes composite operators apart.
+    if (result := func.decompose(*args, **kwargs)) is NotImplemented:
+        raise NotImplementedError(f"a Sparse24Tensor does not support {func}: call .to_dense() first")
+    return result
+
+
+def _dense_twin(tensor: Sparse24Tensor) -> Tensor:
+    """A copy with the same strides, on which autograd's views depend."""
+    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+    return twin.copy_(tensor.matrix.dense())
 
 
 def wrapped(held: Operand) -> Tensor:
@@ -179,8 +199,7 @@ def _sum(tensor: Sparse24Tensor, dims: list[int] | None = None, keep: bool = Fal
 def _view(tensor: Sparse24Tensor, shape: Sequence[int]) -> Sparse24Tensor:
     if torch.empty(tensor.shape, device="meta").view(shape).shape != tensor.shape:
         raise NotImplementedError(
-            f"a Sparse24Tensor cannot take the shape {list(shape)}: call .to_dense() first, or, if this is a "
-            'gradient, use gradient="24dense"'
+            f"a Sparse24Tensor cannot take the shape {list(shape)}: call .to_dense() first"
         )
     return Sparse24Tensor(tensor.matrix)
 
@@ -205,6 +224,8 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
     Tensor.matmul: _matmul,
     Tensor.__matmul__: _matmul,
 }
+# How autograd takes over a leaf's first gradient.
+_STORING = aten.detach.default, aten.clone.default
 _POINTWISE = (
     *(aten.relu.default, aten.gelu.default, aten.silu.default, aten.mul.Tensor, aten.mul.Scalar),
     *(aten.threshold_backward.default, aten.gelu_backward.default, aten.silu_backward.default),

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from ops.backend import cusparselt
-from ops.sparsity import cpu, product
+from ops.sparsity import cpu, product, tensor
 from ops.sparsity.layout import compressed_length
 from tests.sparsity.support import BFLOAT, FLOAT, HALF, both_ways
 
@@ -73,6 +73,18 @@ def test_a_pattern_that_is_2_4_in_its_rows_alone_gives_right_products(name, devi
     both_ways(
         lambda sparsify, x, draw: product(sparsify(x), draw), (64, 64), HALF, device, "largest_notranspose"
     )
+
+
+def test_a_sparse_gradient_stays_sparse_in_the_products_before_it(device, monkeypatch):
+    def model(sparsify, x, draw):
+        # Multiples of 1/4 sum exactly, so the twin's mask is the same.
+        x, weight, bias = (
+            one + (one.mul(4).round() / 4 - one).detach() for one in (x, draw(24, 8), draw(24))
+        )
+        return sparsify(functional.linear(x, weight, bias)) @ draw(24, 8)
+
+    monkeypatch.setattr(tensor, "_dense_twin", None)
+    both_ways(model, (12, 8), HALF, device)
 
 
 def test_the_first_product_finds_out_what_the_library_does(monkeypatch):

@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from ops.sparsity import (
     Sparse24Tensor,
@@ -70,6 +71,45 @@ def test_a_leaf_gets_a_dense_gradient_that_accumulates(device):
         sparsify24(x).to_dense().sum().backward()
     assert type(x.grad) is torch.Tensor
     assert_same(x.grad, 2 * reference.mask(x).half())
+
+
+# Each sends a sparse gradient to a leaf, or to an operation that has no sparse form.
+SPARSE_GRADIENTS = {
+    "scaled_leaf": lambda sparsify, x, draw: sparsify(2 * x),
+    "transposed_leaf": lambda sparsify, x, draw: sparsify(x.t()),
+    "leading_dimensions": lambda sparsify, x, draw: sparsify((2 * x.view(2, 8, 24)).flatten(0, 1)),
+    "joined": lambda sparsify, x, draw: sparsify(torch.cat([x, x[:4]])),
+    "gate": lambda sparsify, x, draw: sparsify(x) * draw(16, 24) * draw(16, 24).sigmoid(),
+    "two_patterns": lambda sparsify, x, draw: sparsify(h := 2 * x).to_dense() + sparsify(h.t()).t(),
+    "checkpoint": lambda sparsify, x, draw: checkpoint(
+        lambda x: functional.gelu(sparsify(2 * x)), x, use_reentrant=False
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPARSE_GRADIENTS)
+def test_a_sparse_gradient_turns_dense_where_it_must(name, device):
+    x = normal(16, 24, device=device).requires_grad_()
+    grads = []
+    for sparsify in (sparsify24, reference.sparsify):
+        x.grad, other = None, normal(16, 24, device=device, seed=1).requires_grad_()
+        for _ in range(2):
+            SPARSE_GRADIENTS[name](sparsify, x, lambda *size, other=other: other).to_dense().sum().backward()
+            assert {type(x.grad), type(other.grad)} <= {torch.Tensor, type(None)}
+        grads.append(x.grad if other.grad is None else torch.cat([x.grad, other.grad]))
+    assert_near(*grads)
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_a_gradient_can_be_differentiated_again(gelu, place):
+    def penalty(activate, x):
+        y = activate(2 * x).to_dense()
+        [slope] = torch.autograd.grad(y.sum() if gelu else y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum() + x.sum(), x)[0]
+
+    x, after = normal(16, 24, device=place).requires_grad_(), functional.gelu if gelu else torch.clone
+    got = penalty(lambda x: sparsify24(x, gelu=gelu), x)
+    assert_near(got, penalty(lambda x: after(reference.sparsify(x)), x.double()))
 
 
 def test_inference_mode_and_autocast_work(device):
