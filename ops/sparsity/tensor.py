@@ -107,6 +107,8 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if weight.ndim == 1:
         return _linear(input, weight[None], bias).squeeze(-1)
     if input.ndim != 2:
+        if bias is not None and bias.ndim > 1:
+            return _linear(input, weight).add_(bias)
         rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
         return _linear(rows, weight, bias).view(*input.shape[:-1], len(weight))
     if (
@@ -121,7 +123,12 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return torch.addmm(bias.unsqueeze(1) if bias.ndim == 1 else bias.t(), weight, input.t()).t()
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
+def _matmul(input: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
+    a, b = input, other
+    if out is not None:
+        raise NotImplementedError("a product with a Sparse24Tensor takes no out")
+    if not (a.ndim and b.ndim):
+        raise ValueError("a Sparse24Tensor has no matrix product with a scalar: use *")
     if a.ndim == b.ndim == 2:
         return torch.mm(a, b)
     if isinstance(b, Sparse24Tensor):
@@ -169,6 +176,12 @@ def _with_pattern_of(first: Matrix, tensor: Tensor) -> Matrix:
             f"one operand is {first.dtype} on {first.device}, and another {tensor.dtype} on {tensor.device}"
         )
     if not isinstance(tensor, Sparse24Tensor):
+        sides = zip(tensor.shape[::-1], first.shape[::-1], strict=False)
+        if tensor.ndim > 2 or any(side not in (1, own) for side, own in sides):
+            raise ValueError(
+                f"an operand of the shape {list(tensor.shape)} does not broadcast to the Sparse24Tensor's "
+                f"{list(first.shape)}: call .to_dense() first"
+            )
         return matrix.under(first.pattern, tensor.resolve_neg().expand(first.shape), len(first.forms) == 2)
     if not tensor.matrix.pattern.same_as(first.pattern):
         raise ValueError("the operands have different patterns: use sparsify24_like, or .to_dense()")
@@ -205,7 +218,22 @@ def _view(tensor: Sparse24Tensor, shape: Sequence[int]) -> Sparse24Tensor:
 
 
 def _transpose(tensor: Sparse24Tensor, first: int = 0, second: int = 1) -> Sparse24Tensor:
+    if not (-2 <= first < 2 and -2 <= second < 2):
+        raise IndexError(f"a matrix has no dimensions {first} and {second} to exchange")
     return Sparse24Tensor(tensor.matrix if first % 2 == second % 2 else tensor.matrix.t())
+
+
+def _permute(tensor: Sparse24Tensor, dims: Sequence[int]) -> Sparse24Tensor:
+    if sorted(dim + 2 * (dim < 0) for dim in dims) != [0, 1]:
+        raise ValueError(f"dims must name each of a matrix's two dimensions once, not {list(dims)}")
+    return _transpose(tensor, 0, dims[0])
+
+
+def _set_data(tensor: Sparse24Tensor, other: Tensor) -> None:
+    """torch replaces only the shape, dtype and device. `Module.to` converts a parameter this way."""
+    if not isinstance(other, Sparse24Tensor):
+        raise TypeError("the data of a Sparse24Tensor must be a Sparse24Tensor: use sparsify24 on it")
+    tensor.data, tensor.matrix = other, other.matrix
 
 
 def _copy(tensor: Sparse24Tensor, dtype: Any = None, device: Any = None, **layout: Any) -> Sparse24Tensor:
@@ -218,7 +246,8 @@ def _copy(tensor: Sparse24Tensor, dtype: Any = None, device: Any = None, **layou
     return Sparse24Tensor(matrix.under(pattern, held.dense().to(device, dtype), both=True))
 
 
-_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch._C.TensorBase.__dict__["data"].__set__: _set_data,
     functional.linear: _linear,
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
@@ -235,7 +264,7 @@ _OPERATORS: dict[Any, Callable[..., Tensor]] = {
     aten.addmm.default: _addmm,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
-    aten.permute.default: lambda tensor, dims: _transpose(tensor, 0, dims[0]),
+    aten.permute.default: _permute,
     aten.detach.default: lambda tensor: Sparse24Tensor(tensor.matrix),
     aten.view.default: _view,
     aten.clone.default: _copy,

@@ -26,6 +26,7 @@ PRODUCTS = {
     "weight_one_row": lambda s, draw: functional.linear(draw(s.shape[1]), s).relu_(),
     "weight_no_rows": lambda s, draw: functional.linear(draw(0, s.shape[1]), s, draw(s.shape[0])),
     "weight_bias_of_rows": lambda s, draw: functional.linear(draw(8, s.shape[1]), s, draw(8, s.shape[0])),
+    "weight_bias_broadcast": lambda s, draw: functional.linear(draw(2, 3, s.shape[1]), s, draw(3, len(s))),
     "input": lambda s, draw: functional.linear(s, draw(40, s.shape[1]), bias=draw(40)),
 }
 

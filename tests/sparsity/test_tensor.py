@@ -158,6 +158,13 @@ def test_copies_and_moves_keep_the_values(device):
     assert repr(sparse) == f"Sparse24Tensor(shape=[24, 16], dtype=torch.float16, device='{x.device}')"
 
 
+def test_assigning_data_replaces_the_values(device):
+    x, layer = normal(8, 12, device=device), torch.nn.Linear(12, 8, bias=False)
+    layer.weight = torch.nn.Parameter(sparsify24(x))
+    layer.weight.data = sparsify24(-x)
+    assert_near(layer.float()(x.float()), x.float() @ reference.sparsify(-x).float().t())
+
+
 X = normal(8, 12)
 
 
@@ -177,6 +184,12 @@ X = normal(8, 12)
         (lambda: sparsify24(X) @ X, ValueError, r"\[8, 12\] and \[8, 12\] cannot be multiplied"),
         (lambda: sparsify24(X) @ X.t().float(), ValueError, "the other matrix torch.float32"),
         (lambda: sparsify24(X) + sparsify24(X), ValueError, "different patterns"),
+        (lambda: sparsify24(X) * X.expand(2, 8, 12), ValueError, "does not broadcast"),
+        (lambda: sparsify24(X).transpose(0, 3), IndexError, "no dimensions 0 and 3"),
+        (lambda: sparsify24(X).permute(1, 1), ValueError, "dims must name each"),
+        (lambda: sparsify24(X) @ X[0, 0], ValueError, "with a scalar"),
+        (lambda: torch.matmul(input=sparsify24(X), other=X.t(), out=X), NotImplementedError, "no out"),
+        (lambda: setattr(sparsify24(X), "data", X), TypeError, "must be a Sparse24Tensor"),
         (lambda: sparsify24(X).exp(), NotImplementedError, "aten.exp.default: call .to_dense"),
         (lambda: sparsify24(X).view(-1), NotImplementedError, "cannot take the shape"),
         (lambda: sparsify24(X).add_(X), NotImplementedError, "in place"),
