@@ -1,6 +1,5 @@
 """`op=sp24_mlp`: its inputs, references, check and counts."""
 
-import itertools
 import math
 from typing import Any
 
@@ -14,7 +13,7 @@ from ops.sparsity.mlp import Layer, Result, finished
 from ops.sparsity.product import why_dense
 from ops.sparsity.tensor import Sparse24Tensor
 
-# The largest error, as a share of the largest expected magnitude.
+# The error as a share of the expected result, both in its largest element and in its 2-norm.
 TOLERANCES = {torch.float16: 5e-3, torch.bfloat16: 2e-2, torch.float32: 1e-5}
 _SIZES = ("rows", "in_features", "hidden", "out_features")
 
@@ -80,6 +79,10 @@ def check(got: Result, want: Result, args: tuple[Any, ...]) -> str | dict[str, f
     x = args[0]
     if got.keys() != want.keys():
         return f"it gave {', '.join(got)}, expected {', '.join(want)}"
+    if not got["y"].requires_grad:
+        return "autograd did not record y"
+    if "kept" in want and got["kept"].shape != want["kept"].shape:
+        return f"its mask is {list(got['kept'].shape)}, expected {list(want['kept'].shape)}"
     if "kept" in want and not torch.equal(kept := _mask_of(got["kept"]), want["kept"]):
         if wrong := _unexplained_tiles(kept, want["kept"], x, args[1]):
             return f"{wrong} tiles of its mask differ by more than near-ties explain"
@@ -90,9 +93,12 @@ def check(got: Result, want: Result, args: tuple[Any, ...]) -> str | dict[str, f
         if (result.shape, result.dtype) != (right.shape, x.dtype):
             return f"{name} is {result.dtype} {list(result.shape)}, expected {x.dtype} {list(right.shape)}"
         if right.numel():
-            errors.append(float((result - right).abs().max()))
+            errors.append(float((error := result - right).abs().max()))
             if not errors[-1] <= (allowed := TOLERANCES[x.dtype] * float(right.abs().max())):
                 return f"{name} is off by {errors[-1]:.3g}, and {allowed:.3g} is allowed"
+            # An error in every element, such as a lost bias, can hide beneath the largest value.
+            if (size := float(error.norm())) > (allowed := TOLERANCES[x.dtype] * float(right.norm())):
+                return f"{name} is off by {size:.3g} in norm, and {allowed:.3g} is allowed"
     return {"max_error": max(errors)}
 
 
@@ -121,15 +127,19 @@ def _mask_of(kept: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _unexplained_tiles(got: Tensor, want: Tensor, x: Tensor, first: Layer) -> int:
-    """Of the tiles that differ, those that are not 2:4, or have no near-tie in any row or column."""
+    """Of the tiles that differ, those that are not greedy's to within rounding.
+
+    Greedy's mask is the 2:4 one in which each pruned cell has two kept ones above it, in its row or column.
+    """
     wide = _wider(x.dtype)
     hidden = linear(x.to(wide), *(one if one is None else one.to(wide) for one in first))  # type: ignore[arg-type]
     differs = (reference.tiles(got) != reference.tiles(want)).any(1)
     kept, values = (reference.tiles(*one)[differs].view(-1, 4, 4) for one in ((got, 0), (hidden, math.nan)))
-    # The result's own rounding, and that of its sum in float32.
-    slack = 2 * torch.finfo(x.dtype).eps * values.abs() + 4 * TOLERANCES[torch.float32] * hidden.abs().mean()
-    explained = torch.zeros(len(kept), dtype=torch.bool, device=x.device)
-    for turn, axis in itertools.product((1, 2), repeat=2):
-        explained |= ((values - values.roll(turn, axis)).abs() <= slack).flatten(1).any(1)
+    # The result's own rounding, that of partial sums which cuBLAS may keep in its dtype, and float32's.
+    rounding, typical = 2 * torch.finfo(x.dtype).eps, hidden.abs().mean()
+    slack = rounding * (values.abs() + typical) + 4 * TOLERANCES[torch.float32] * typical
+    floor, rivals = (values - slack)[..., None], values.where(kept, math.nan)
+    in_row, in_column = ((line >= floor).sum(3) >= 2 for line in (rivals[:, :, None], rivals.mT[:, None]))
+    explained = (kept | in_row | in_column | values.isnan()).flatten(1).all(1)
     valid = (kept.sum(1) <= 2).all(1) & (kept.sum(2) <= 2).all(1)
     return int((~(explained & valid)).sum())

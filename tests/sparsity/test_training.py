@@ -62,3 +62,20 @@ def test_the_check_allows_flipped_near_ties_and_nothing_else(dtype):
     got["the gradient of w1"][3, 5] += 1
     assert "the gradient of w1 is off" in mlp_bench.check(got, want, args)
     assert "y is off" in mlp_bench.check(mlp.dense(*args), mlp_bench.expected_w24(*args), args)
+
+
+def test_the_check_refuses_a_tile_that_is_dropped_for_having_a_near_tie():
+    args = mlp_bench.inputs(case(BFLOAT, torch.device("cpu")))
+    want = mlp_bench.expected_act24(*args)
+    hidden, kept = functional.linear(*(one.float() for one in (args[0], *args[1]))), want["kept"].clone()
+    row, group = divmod(int((hidden[:, ::4] / hidden[:, 1::4] - 1).abs().argmin()), 32)
+    kept[row & -4 : (row & -4) + 4, 4 * group : 4 * group + 4] = False
+    got = mlp_bench.expected(*args, prune="activations", kept=kept)
+    assert "1 tiles" in mlp_bench.check({name: one.to(BFLOAT) for name, one in got.items()}, want, args)
+
+
+def test_the_check_refuses_a_small_error_everywhere_and_a_pass_that_records_nothing():
+    args = *mlp_bench.inputs(case(BFLOAT, torch.device("cpu")))[:3], None
+    y, want = mlp.dense(*args)["y"], mlp_bench.expected(*args)
+    assert "in norm" in mlp_bench.check({"y": y + 0.012 * y.abs().max()}, want, args)
+    assert "did not record" in mlp_bench.check({"y": y.detach()}, want, args)
