@@ -16,7 +16,7 @@ _PREFIXES = (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3))
 
 
 def figure_tables(rows: list[Row]) -> Iterator[Table]:
-    """One for each op that has `metrics`, with the figures of each case's fastest impl."""
+    """One for each op that has `metrics`, with the figures of each case's fastest impl that has any."""
     by_op: dict[tuple[str, str], dict[tuple[str, ...], Row]] = {}
     for row in rows:
         if row["status"] == "ok" and json.loads(row["metrics"] or "{}"):
@@ -30,7 +30,7 @@ def figure_tables(rows: list[Row]) -> Iterator[Table]:
         figures = [json.loads(row["metrics"]) for row in chosen]
         names = list(dict.fromkeys(name for one in figures for name in one))[:MOST_FIGURES]
         table = _table(
-            f"{op} {device}", ["fastest", *(name.replace("_", " ").replace(" ", "\n", 1) for name in names)]
+            f"{op} {device}", ["impl", *(name.replace("_", " ").replace(" ", "\n", 1) for name in names)]
         )
         for row, what, one in zip(chosen, describe_cases(chosen)[1], figures, strict=True):
             cells = [_short(one.get(name, "")) for name in names]
