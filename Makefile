@@ -22,10 +22,10 @@ IMPL ?= $(if $(filter regress,$(SWEEP)),numba)
 COMPARE_ARGS ?=
 
 .PHONY: help run test lint sanitize memcheck memcheck-pooled racecheck smoke hbc embeddings merge
-.PHONY: depthwise sp24 baseline regress selfcheck clean
+.PHONY: depthwise sp24 sparse-linear baseline regress selfcheck clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 	@echo 'PYTHON=... uses an existing environment. ARGS="..." adds overrides to a sweep.'
 
 run: $(FOR_RUNNING) ## Check and time the calibration kernels in half precision
@@ -72,6 +72,9 @@ depthwise: $(FOR_RUNNING) ## Measure the depthwise figures of docs/performance.m
 
 sp24: $(FOR_RUNNING) ## Measure 2:4 sparsifying and the sparse MLPs
 	$(PYTHON) -m runner sweep=sp24 $(ARGS)
+
+sparse-linear: $(FOR_RUNNING) ## Measure the sparse linear layers
+	$(PYTHON) -m runner sweep=sparse_linear $(ARGS)
 
 # Measures SWEEP into a new folder, and leaves the folder's name in $$out.
 MEASURE = mkdir -p outputs && out=$$(mktemp -d outputs/$@_$$(date +%F_%H-%M-%S)_XXX) && \

@@ -22,7 +22,7 @@ def test_the_runner_names_no_operator():
 
 
 def test_the_public_functions_load_no_peer_and_no_benchmark_code():
-    script = "import sys, ops.calibration, ops.depthwise, ops.embeddings; print(*sys.modules)"
+    script = "import sys, ops.calibration, ops.depthwise, ops.embeddings, ops.sparsity; print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True
     ).stdout.split()

@@ -94,6 +94,22 @@ class Scalar:
         with cgutils.for_range(self.builder, self.value, intp=self.value.type) as loop:
             yield Scalar(self.builder, loop.index)
 
+    def folded(
+        self, step: Callable[["Scalar", list["Reals"]], list["Reals"]], start: list["Reals"]
+    ) -> list["Reals"]:
+        """A loop of so many `steps` that carries values from each to the next."""
+        builder = self.builder
+        slots = [[cgutils.alloca_once_value(builder, part) for part in one.parts] for one in start]
+
+        def carried() -> list[Reals]:
+            return [Reals(builder, [builder.load(slot) for slot in own]) for own in slots]
+
+        for index in self.steps():
+            for own, value in zip(slots, step(index, carried()), strict=True):
+                for slot, part in zip(own, value.parts, strict=True):
+                    builder.store(part, slot)
+        return carried()
+
     def _with(self, operation: Callable[[Any, Any], Any], other: Integer) -> "Scalar":
         values = self.value, other.value if isinstance(other, Scalar) else self.value.type(other)
         widest = ir.IntType(max(value.type.width for value in values))
@@ -205,6 +221,10 @@ class Memory:
             raw = builder.bitcast(raw, ir.VectorType(ir.IntType(self.stored.bitwidth), vector.type.count))
             bin_ = cgutils.alloca_once(builder, raw.type)
             builder.store(raw, self._or(bin_, when), align=self.stored.bitwidth // 8)
+
+    def integer(self) -> Scalar:
+        """Reads one element of a pointer to int64."""
+        return Scalar(self.builder, self.builder.load(self.address))
 
     def prefetch(self) -> None:
         """On the CPU alone. The address need not be valid."""

@@ -1,6 +1,36 @@
-"""2:4 sparse matrices for training. See docs/sparsity.md."""
+"""2:4 matrices for training, and sparse layers for inference. See docs/sparsity.md and sparse-linear.md."""
 
 from ops.sparsity.api import sparse24_largest_mask_2d, sparsify24, sparsify24_like, sparsify24_ste
+from ops.sparsity.linear.api import (
+    BlockSparseWeightConfig,
+    Int4SemiSparseConfig,
+    Int8SemiSparseConfig,
+    SemiSparseWeightConfig,
+    apply_fake_sparsity,
+    block_sparse_weight,
+    prune_blocks_,
+    register_sparsify_handler,
+    semi_sparse_weight,
+    sparsify_,
+)
+from ops.sparsity.linear.weight import SparseWeight
 from ops.sparsity.tensor import Sparse24Tensor
 
-__all__ = ["Sparse24Tensor", "sparse24_largest_mask_2d", "sparsify24", "sparsify24_like", "sparsify24_ste"]
+__all__ = [
+    "BlockSparseWeightConfig",
+    "Int4SemiSparseConfig",
+    "Int8SemiSparseConfig",
+    "SemiSparseWeightConfig",
+    "Sparse24Tensor",
+    "SparseWeight",
+    "apply_fake_sparsity",
+    "block_sparse_weight",
+    "prune_blocks_",
+    "register_sparsify_handler",
+    "semi_sparse_weight",
+    "sparse24_largest_mask_2d",
+    "sparsify24",
+    "sparsify24_like",
+    "sparsify24_ste",
+    "sparsify_",
+]

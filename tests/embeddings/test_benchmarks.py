@@ -36,7 +36,17 @@ def merges(sweep, variant, wire, impl="numba"):
 def test_every_op_variant_and_rival_is_right_or_says_why_it_cannot_run(sweep):
     assert sweep.code == 0, sweep.out
     measured = sweep.rows.query("status == 'ok'")
-    assert set(measured["op"]) >= {"hbc", "quantize", "tbe", "merge", "p2p", "depthwise", "sp24", "sp24_mlp"}
+    assert set(measured["op"]) >= {
+        "hbc",
+        "quantize",
+        "tbe",
+        "merge",
+        "p2p",
+        "depthwise",
+        "sp24",
+        "sp24_mlp",
+        "sparse_linear",
+    }
     ours = sweep.rows.query("impl == 'numba' and status != 'ok'")
     assert list(ours["reason"]) == ["fused output needs int8 or int4 on the wire"]
     assert merges(sweep, "p2p_fused_tbe", "int4", "fbgemm")["status"] == "skipped"

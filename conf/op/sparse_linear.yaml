@@ -1,0 +1,57 @@
+description: A linear layer converted by sparsify_, beside the dense layer
+dtypes: [half]
+needs: {dtypes: [half, bfloat16, float]}
+fields:
+  rows: 16
+  in_features: 768
+  out_features: 3072
+  blocksize: 64
+  empty: 0.8  # the share of blocks that are pruned
+  group_size: 128
+  layers: 1  # how many such layers a model has; it changes nothing in a case
+inputs: ops.sparsity.linear.bench.inputs
+flops: ops.sparsity.linear.bench.flops
+baseline: dense
+variants:
+  semi:
+    description: "2:4"
+    reference: ops.sparsity.linear.reference.pruned
+    impls:
+      dense: &dense
+        setup: ops.sparsity.linear.bench.dense
+        reference: ops.sparsity.linear.reference.dense
+        bytes: ops.sparsity.linear.bench.dense_bytes
+      numba: &numba
+        setup: ops.sparsity.linear.bench.ours
+        bytes: ops.sparsity.linear.bench.our_bytes
+        metrics: ops.sparsity.linear.bench.our_metrics
+        skip: ops.backend.case.skip_without_compiler
+      torch:
+        setup: ops.sparsity.linear.peers.in_torch
+        bytes: ops.sparsity.linear.bench.our_bytes
+        skip: ops.sparsity.linear.peers.skip
+        needs: {devices: [cuda], dtypes: [half, bfloat16]}
+      torchao: &torchao
+        setup: ops.sparsity.linear.peers.in_torchao
+        bytes: ops.sparsity.linear.bench.our_bytes
+        skip: ops.sparsity.linear.peers.skip
+        needs: {devices: [cuda], dtypes: [half, bfloat16], packages: [torchao], install: "pip install 'torchao<0.19'"}
+  block:
+    description: square blocks
+    reference: ops.sparsity.linear.reference.pruned
+    impls:
+      dense: *dense
+      numba: *numba
+      torch:
+        setup: ops.sparsity.linear.peers.in_torch
+        bytes: ops.sparsity.linear.bench.our_bytes
+        skip: ops.sparsity.linear.peers.skip
+      torchao: *torchao
+  int8:
+    description: 2:4 int8 weights, and inputs quantised at each call
+    reference: ops.sparsity.linear.reference.int8
+    impls: {dense: *dense, numba: *numba}
+  int4:
+    description: 2:4 int4 weights
+    reference: ops.sparsity.linear.reference.int4
+    impls: {dense: *dense, numba: *numba}

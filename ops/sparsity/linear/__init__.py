@@ -1,0 +1,1 @@
+"""Linear layers with compressed, sparse weights. See docs/sparse-linear.md."""

@@ -1,0 +1,91 @@
+"""`op=sparse_linear`: its inputs, counts and figures, and our impl."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from ops.backend.case import Case
+from ops.sparsity.linear import api, reference
+from ops.sparsity.linear.weight import FORMATS, SparseWeight
+
+
+def inputs(case: Case) -> tuple[Any, ...]:
+    """The input, the unpruned weight and the bias; then the pruned weight, or int4's group size."""
+    rows, inner, outer = (case.shape[name] for name in ("rows", "in_features", "out_features"))
+    random = torch.Generator(case.device).manual_seed(case.seed)
+    normal = functools.partial(torch.randn, generator=random, dtype=case.dtype, device=case.device)
+    x, weight, bias = normal(rows, inner), normal(outer, inner) / math.sqrt(inner), normal(outer) / 10
+    if case.variant == "semi":
+        return x, weight, bias, reference.two_of_four(weight).contiguous()
+    if case.variant == "block":
+        api.prune_blocks_(
+            layer := layer_of(weight.clone(), bias), case.shape["empty"], case.shape["blocksize"]
+        )
+        return x, weight, bias, layer.weight.detach()
+    return (x, weight, bias, case.shape["group_size"]) if case.variant == "int4" else (x, weight, bias)
+
+
+def layer_of(weight: Tensor, bias: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
+    layer.weight, layer.bias = (nn.Parameter(one, requires_grad=False) for one in (weight, bias))
+    return layer
+
+
+def config_of(case: Case) -> object:
+    if case.variant == "block":
+        return api.BlockSparseWeightConfig(case.shape["blocksize"])
+    if case.variant == "int4":
+        return api.Int4SemiSparseConfig(case.shape["group_size"])
+    return api.SemiSparseWeightConfig() if case.variant == "semi" else api.Int8SemiSparseConfig()
+
+
+def dense(case: Case, x: Tensor, weight: Tensor, bias: Tensor, *unused: object) -> Callable[[], Tensor]:
+    return functools.partial(layer_of(weight, bias), x)
+
+
+def ours(case: Case, x: Tensor, *rest: Any) -> Callable[[], Tensor]:
+    return functools.partial(_converted(case, *rest), x)
+
+
+def flops(case: Case) -> int:
+    """Those of the dense layer, for every impl."""
+    return 2 * math.prod(int(case.shape[name]) for name in ("rows", "in_features", "out_features"))
+
+
+def dense_bytes(case: Case) -> int:
+    return _activation_bytes(case) + _dense_weight_bytes(case)
+
+
+def our_bytes(case: Case) -> int:
+    return _activation_bytes(case) + int(our_metrics(case)["weight_bytes"])
+
+
+def our_metrics(case: Case) -> dict[str, Any]:
+    """`error` is the root mean square of the difference from the unpruned layer, over that of its result."""
+    x, *rest = inputs(case)
+    layer, unpruned = _converted(case, *rest), reference.dense(x, *rest)
+    weight = cast(SparseWeight, layer.weight)
+    fallback = FORMATS[weight.kind].fallback(case.device, case.dtype)
+    error = float((layer(x) - unpruned).norm() / unpruned.norm()) if len(x) else 0.0
+    sizes = {"weight_bytes": weight.stored_bytes, "dense_bytes": _dense_weight_bytes(case)}
+    return {**sizes, "error": error, "notes": [fallback] if fallback else []}
+
+
+def _converted(case: Case, weight: Tensor, bias: Tensor, more: object = None) -> nn.Module:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this model is float32")  # the row says so
+        return api.sparsify_(layer_of(more if isinstance(more, Tensor) else weight, bias), config_of(case))
+
+
+def _activation_bytes(case: Case) -> int:
+    rows, inner, outer = (int(case.shape[name]) for name in ("rows", "in_features", "out_features"))
+    return (rows * (inner + outer) + outer) * case.dtype.itemsize
+
+
+def _dense_weight_bytes(case: Case) -> int:
+    return int(case.shape["in_features"] * case.shape["out_features"]) * case.dtype.itemsize

@@ -1,0 +1,43 @@
+"""Block-sparse weights. The parts are those of BSR, with each block transposed: values, starts, columns."""
+
+import importlib
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ops.sparsity.linear.stored import Stored
+
+
+def blocks_of(weight: Tensor, size: int) -> Tensor:
+    """`(down, across, size, size)`, with the sides padded."""
+    rows, cols = weight.shape
+    whole = functional.pad(weight, (0, -cols % size, 0, -rows % size))
+    return whole.reshape(len(whole) // size, size, whole.shape[1] // size, size).transpose(1, 2)
+
+
+def store(weight: Tensor, size: int) -> Stored:
+    blocks = blocks_of(weight, size)
+    filled = (blocks != 0).any(3).any(2)
+    starts, columns = functional.pad(filled.sum(1).cumsum(0), (1, 0)), filled.nonzero()[:, 1].clone()
+    parts = blocks[filled].mT.contiguous(), starts, columns
+    return Stored("block", (len(weight), weight.shape[1]), weight.dtype, size, parts)
+
+
+def dense(stored: Stored) -> Tensor:
+    (values, starts, columns), (rows, cols), size = stored.parts, stored.shape, stored.size
+    down, across = len(starts) - 1, -(-cols // size)
+    whole = values.new_zeros(down, size, across, size)
+    whole[torch.repeat_interleave(starts.diff(), output_size=len(columns)), :, columns] = values.mT
+    return whole.view(down * size, across * size)[:rows, :cols].contiguous()
+
+
+def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
+    if not x.is_cpu:
+        return functional.linear(x, dense(stored), bias)
+    result: Tensor = importlib.import_module("ops.sparsity.linear.cpu").block_linear(x, stored, bias)
+    return result
+
+
+def fallback(device: torch.device, dtype: torch.dtype) -> str | None:
+    return None if device.type == "cpu" else "on a GPU it falls back to making the dense weight at each call"

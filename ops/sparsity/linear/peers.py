@@ -1,0 +1,39 @@
+"""torch's own sparse tensors and torchao's flows, as rivals."""
+
+import functools
+import importlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ops.backend.case import Case
+from ops.sparsity.linear.bench import layer_of
+
+
+def in_torch(case: Case, x: Tensor, weight: Tensor, bias: Tensor, pruned: Tensor) -> Callable[[], Tensor]:
+    if case.variant == "semi":
+        return functools.partial(functional.linear, x, torch.sparse.to_sparse_semi_structured(pruned), bias)
+    return functools.partial(functional.linear, x, pruned.to_sparse_bsr((case.shape["blocksize"],) * 2), bias)
+
+
+def in_torchao(case: Case, x: Tensor, weight: Tensor, bias: Tensor, pruned: Tensor) -> Callable[[], Tensor]:
+    flows, layer = importlib.import_module("torchao.sparsity.sparse_api"), layer_of(pruned.clone(), bias)
+    semi = case.variant == "semi"
+    flows.sparsify_(
+        layer,
+        flows.SemiSparseWeightConfig() if semi else flows.BlockSparseWeightConfig(case.shape["blocksize"]),
+    )
+    return functools.partial(layer, x)
+
+
+def skip(case: Case) -> str | None:
+    step = 16 if case.variant == "semi" else case.shape["blocksize"]
+    if case.shape["in_features"] % step or case.shape["out_features"] % step:
+        return f"it needs features that are multiples of {step}"
+    if case.variant == "block" and case.device.type == "cuda" and (step < 16 or step & step - 1):
+        return "on a GPU it needs blocks of a power of two, from 16"
+    if case.device.type == "cpu" and case.dtype != torch.float32:
+        return "on the CPU, torch multiplies sparse blocks only in float"
+    return None

@@ -1,0 +1,68 @@
+"""2:4 weights. The one part has a row for each 16 bits of the dtype, in `ops.sparsity.layout`'s form."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ops.sparsity import matrix
+from ops.sparsity.layout import ALGORITHMS
+from ops.sparsity.linear.stored import Stored, Unconvertible
+from ops.sparsity.matrix import Matrix, Pattern
+from ops.sparsity.product import product, why_dense
+
+LARGEST_IN_ROWS = ALGORITHMS["largest_abs_notranspose"]
+# A product in one direction reads no mask.
+_NO_MASKS = torch.empty(0, dtype=torch.int32, device="cpu")
+
+
+def store(weight: Tensor, size: int = 0) -> Stored:
+    groups = functional.pad(weight != 0, (0, -weight.shape[1] % 4)).reshape(-1, 4)
+    if crowded := int((groups.sum(1, dtype=torch.uint8) > 2).sum()):
+        raise Unconvertible(
+            f"its weight is not 2:4, as {crowded} of its {len(groups)} groups of four have more than two "
+            "values: prune it first, with apply_fake_sparsity(model)"
+        )
+    return Stored("semi", (len(weight), weight.shape[1]), weight.dtype, 0, (compressed(weight),))
+
+
+def dense(stored: Stored) -> Tensor:
+    planes = [_matrix(plane, stored.shape).dense() for plane in stored.parts[0]]
+    return planes[0] if len(planes) == 1 else torch.stack(planes, 2).view(stored.dtype)[:, :, 0]
+
+
+def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
+    if stored.dtype == torch.float32:
+        return functional.linear(x, dense(stored), bias)
+    return product(x, _matrix(stored.parts[0][0], stored.shape).t(), bias)
+
+
+def fallback(device: torch.device, dtype: torch.dtype) -> str | None:
+    reason = why_dense(device, dtype)
+    return reason and f"it falls back to making the dense weight at each call: {reason}"
+
+
+def compressed(weight: Tensor) -> Tensor:
+    pattern = matrix.pattern_of(weight, LARGEST_IN_ROWS)
+    return torch.stack([matrix.under(pattern, plane, False).compressed() for plane in _planes(weight)])
+
+
+def split(form: Tensor) -> tuple[Tensor, Tensor]:
+    """A compressed row's values, and their positions as int16."""
+    count = len(form) // 9 * 8
+    return form[:count], form[count:].view(torch.int16).clone()
+
+
+def joined(values: Tensor, positions: Tensor, shape: tuple[int, int]) -> Stored:
+    planes = [torch.cat([plane, positions.view(plane.dtype)]) for plane in _planes(values.flatten())]
+    return Stored("semi", shape, values.dtype, 0, (torch.stack(planes),))
+
+
+def _planes(values: Tensor) -> tuple[Tensor, ...]:
+    """The kernels move 16 bits at a time, and never look at them."""
+    if values.dtype.itemsize == 2:
+        return (values,)
+    return values.reshape(-1).contiguous().view(torch.float16).view(*values.shape, 2).unbind(-1)
+
+
+def _matrix(form: Tensor, shape: tuple[int, int]) -> Matrix:
+    return Matrix(Pattern(_NO_MASKS, *shape, two_way=False), [form])

@@ -1,0 +1,33 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import runner
+from tests.runner.support import ROOT, environment, quickly
+
+
+def test_a_models_layers_are_totalled_by_their_counts(tmp_path):
+    options = "device=cpu", "dtype=float", "variant=block,int4", "timing=quick"
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / "does_it_pay.py", "4", *options],
+        cwd=tmp_path, env=environment(), capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    rows = runner.load(*tmp_path.glob("outputs/my_model/run_*")).query(
+        "variant == 'int4' and impl == 'numba'"
+    )
+    assert [json.loads(shape)["layers"] for shape in rows["shape"]] == [6, 6]
+    assert all(0.3 < json.loads(figures)["error"] < 0.45 for figures in rows["metrics"])
+    assert all("falls back" in notes for notes in rows["notes"])
+    variant, _, total, _ = done.stdout.splitlines()[-1].split()
+    assert (variant, float(total)) == ("int4", pytest.approx(6 * rows["call_us"].sum(), abs=0.01))
+
+
+def test_a_whole_model_is_timed_beside_its_dense_form(tmp_path, device):
+    outcome = quickly(
+        tmp_path, "op=whole_model", "shape.width=64", config=ROOT / "examples", device=device.type
+    )
+    outcome.assert_all_ok()
+    assert len(outcome.rows) == 8
