@@ -159,13 +159,15 @@ def _convert(kind: str, field: str | None, module: nn.Module, config: object) ->
         _weight_of(module).detach().to_dense(), int(getattr(config, field)) if field else 0
     )
     module.weight = nn.Parameter(SparseWeight(stored), requires_grad=False)
-    vars(module)["extra_repr"] = functools.partial(_describe, module)
+    # Holding the module itself would make a cycle, and its weights would outlive `del model`.
+    plain = type(module).extra_repr(module)
+    vars(module)["extra_repr"] = functools.partial(_describe, plain, module._parameters)
     return module
 
 
-def _describe(module: nn.Module) -> str:
-    sparse = f", weight={module.weight.description}" if isinstance(module.weight, SparseWeight) else ""
-    return type(module).extra_repr(module) + sparse
+def _describe(plain: str, parameters: dict[str, Any]) -> str:
+    weight = parameters.get("weight")
+    return f"{plain}, weight={weight.description}" if isinstance(weight, SparseWeight) else plain
 
 
 for _config, _kind, _field in (
