@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ops.sparsity.linear.stored import Stored
+from ops.sparsity.linear.stored import Plan, Stored, damaged
 
 
 def blocks_of(weight: Tensor, size: int) -> Tensor:
@@ -22,6 +22,19 @@ def store(weight: Tensor, size: int) -> Stored:
     starts, columns = functional.pad(filled.sum(1).cumsum(0), (1, 0)), filled.nonzero()[:, 1].clone()
     parts = blocks[filled].mT.contiguous(), starts, columns
     return Stored("block", (len(weight), weight.shape[1]), weight.dtype, size, parts)
+
+
+def plan(stored: Stored) -> Plan:
+    size, count = stored.size, stored.parts[2].numel()
+    strips = -(-stored.shape[0] // size)
+    return [((count, size, size), stored.dtype), ((strips + 1,), torch.int64), ((count,), torch.int64)]
+
+
+def check_indices(stored: Stored) -> None:
+    _, starts, columns = stored.parts
+    inside = (columns >= 0) & (columns < -(-stored.shape[1] // stored.size))
+    if starts[0] != 0 or starts[-1] != len(columns) or (starts.diff() < 0).any() or not inside.all():
+        raise damaged("it has a block out of range")
 
 
 def dense(stored: Stored) -> Tensor:

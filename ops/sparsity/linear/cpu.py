@@ -1,5 +1,6 @@
 """The CPU kernel of block-sparse layers."""
 
+import ctypes
 import math
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ops.backend import cpu as backend
 from ops.backend.layout import Definition, Pointer, record
 from ops.backend.loops import share, use_widest_vectors
 from ops.backend.staging import Reals, Scalar, staged
-from ops.sparsity.linear.stored import Stored
+from ops.sparsity.linear.stored import Stored, damaged
 
 # Products that make a thread worth its start.
 GRAIN = 1 << 17
@@ -26,6 +27,8 @@ class Problem(NamedTuple):
     values: Pointer
     starts: Pointer
     columns: Pointer
+    refused: Pointer  # set if an index, which may have come from a file, is out of range
+    blocks: int
     rows: int
     inputs: int
     outputs: int
@@ -41,7 +44,10 @@ def block_linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
     kernel = _block(x.dtype, lanes, vectors, 1 if rows < 3 else TILE_ROWS)
     addresses = [tensor.data_ptr() for tensor in (wide, start, output, *stored.parts)]
     parts = backend.count_parts(rows * stored.parts[0].numel(), GRAIN)
-    kernel(parts, *addresses, rows, wide.shape[1], output.shape[1], size)
+    refused, blocks = ctypes.c_int64(), stored.parts[2].numel()
+    kernel(parts, *addresses, ctypes.addressof(refused), blocks, rows, wide.shape[1], output.shape[1], size)
+    if refused:
+        raise damaged("it has a block out of range")
     return output if output.shape[1] == outputs else output[:, :outputs].clone()
 
 
@@ -82,16 +88,22 @@ def _block(dtype: torch.dtype, lanes: int, vectors: int, tile_rows: int) -> Defi
     def body(task: Problem, part: int, parts: int) -> None:
         """A thread takes a strip of outputs for a panel of rows, and so reads the strip's blocks from L2."""
         use_widest_vectors()
-        strips = task.outputs // task.size
+        strips, across = task.outputs // task.size, task.inputs // task.size
         for job in range(*share(strips * -(-task.rows // PANEL_ROWS), part, parts)):
             panel, strip = divmod(job, strips)
             first, stop = task.starts[strip], task.starts[strip + 1]
+            sound = 0 <= first <= stop <= task.blocks
+            for number in range(first, stop if sound else first):
+                sound &= 0 <= task.columns[number] < across
+            if not sound:
+                task.refused[0] = 1
+                return
             for within in range(0, task.size, width):
                 for row in range(panel * PANEL_ROWS, min((panel + 1) * PANEL_ROWS, task.rows), tile_rows):
                     tile((task, row, strip, within, first, stop - first))
 
     floats, indices = (
         dict.fromkeys(("x", "bias"), torch.float32),
-        dict.fromkeys(("starts", "columns"), torch.int64),
+        dict.fromkeys(("starts", "columns", "refused"), torch.int64),
     )
     return Definition(body, [record(Problem, output=dtype, values=dtype, **floats, **indices)])

@@ -10,7 +10,7 @@ from torch.nn import functional
 from ops.sparsity import matrix
 from ops.sparsity.layout import padded
 from ops.sparsity.linear import codes, semi
-from ops.sparsity.linear.stored import Stored, Unconvertible
+from ops.sparsity.linear.stored import Plan, Stored, Unconvertible
 from ops.sparsity.product import why_dense
 
 _ZERO = 8
@@ -35,6 +35,13 @@ def store(weight: Tensor, size: int) -> Stored:
         low, high = (kept + _ZERO).view(torch.uint8).view(-1, 2).unbind(1)
         kept = low | high << 4
     return Stored("int4" if size else "int8", (rows, cols), weight.dtype, size, (kept, positions, scales))
+
+
+def plan(stored: Stored) -> Plan:
+    (rows, cols), size = stored.shape, stored.size
+    groups = padded(rows) * padded(cols) // 4
+    kept = ((groups,), torch.uint8) if size else ((2 * groups,), torch.int8)
+    return [kept, ((groups // 4,), torch.int16), ((rows, -(-cols // (size or max(cols, 1)))), torch.float32)]
 
 
 def dense(stored: Stored) -> Tensor:

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.sparsity import matrix
-from ops.sparsity.layout import ALGORITHMS
-from ops.sparsity.linear.stored import Stored, Unconvertible
+from ops.sparsity.layout import ALGORITHMS, compressed_length
+from ops.sparsity.linear.stored import Plan, Stored, Unconvertible
 from ops.sparsity.matrix import Matrix, Pattern
 from ops.sparsity.product import product, why_dense
 
@@ -23,6 +23,11 @@ def store(weight: Tensor, size: int = 0) -> Stored:
             "values: prune it first, with apply_fake_sparsity(model)"
         )
     return Stored("semi", (len(weight), weight.shape[1]), weight.dtype, 0, (compressed(weight),))
+
+
+def plan(stored: Stored) -> Plan:
+    planes = stored.dtype.itemsize // 2
+    return [((planes, compressed_length(*stored.shape)), stored.dtype if planes == 1 else torch.float16)]
 
 
 def dense(stored: Stored) -> Tensor:

@@ -14,5 +14,13 @@ class Stored(NamedTuple):
     parts: tuple[Tensor, ...]
 
 
+# The shape and dtype of each part.
+Plan = list[tuple[tuple[int, ...], torch.dtype]]
+
+
 class Unconvertible(ValueError):
     """This layer cannot take this config. The walk adds the layer's name."""
+
+
+def damaged(how: str) -> ValueError:
+    return ValueError(f"a converted weight is damaged: {how}")
