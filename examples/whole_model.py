@@ -45,6 +45,8 @@ def sparse(case: Any, x: Tensor, model: nn.Module, config: str) -> Callable[[], 
 
 def pruned_twin(x: Tensor, model: nn.Module, config: str) -> Tensor:
     """The dense model, with the weights that the converted one stands for."""
-    twin = copy.deepcopy(model)
-    twin.load_state_dict(convert(model, config).state_dict())
+    twin = convert(model, config)
+    for layer in twin.modules():
+        if isinstance(getattr(layer, "weight", None), sparsity.SparseWeight):
+            layer.weight = nn.Parameter(layer.weight.to_dense(), requires_grad=False)
     return twin(x)
