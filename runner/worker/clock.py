@@ -16,6 +16,10 @@ from runner.protocol import Hardware
 from runner.worker import checking
 from runner.worker.calls import Work, find
 
+PROBES = 3
+# The device's seconds, the host's, and whether all the work was queued before the device began.
+Probe = tuple[float, float, bool]
+
 
 class OtherBuild(UsageError):
     """There is no such device because torch is built for another maker's."""
@@ -113,6 +117,36 @@ class Clock(abc.ABC):
             work()
         self.synchronize()
         return (time.perf_counter() - start) / calls
+
+
+class HeldClock(Clock):
+    """Holds the device with a spinning kernel while the host queues a call, which hides the launch's cost."""
+
+    least_hold_s: float
+    # An impl that is still in its call when a hold this long ends is waiting for the device.
+    probe_hold_s: float
+    hold_margin: float  # a hold over the host's time
+
+    @abc.abstractmethod
+    def _device_time(self, subject: Subject, cold: bool) -> Probe: ...
+
+    def _find_hold(self, subject: Subject, call_s: float) -> list[Probe]:
+        subject.hold_s = self.probe_hold_s + 2 * call_s
+        probes = [self._device_time(subject, cold=False) for _ in range(PROBES)]
+        if any(hidden for _, _, hidden in probes):
+            subject.hold_s = self.least_hold_s + self.hold_margin * min(host_s for _, host_s, _ in probes)
+        else:
+            subject.hold_s = 0.0
+            subject.notes.append("it waits for the device, so time_us includes host time")
+        return probes
+
+    def _held_time(self, subject: Subject, cold: bool) -> float:
+        for _ in range(PROBES):
+            seconds, _, hidden = self._device_time(subject, cold)
+            if hidden or not subject.hold_s:
+                break
+            subject.hold_s = min(1.5 * subject.hold_s, self.probe_hold_s + 2 * subject.call_s)
+        return seconds
 
 
 _clocks: dict[tuple[str, str | None], Clock] = {}

@@ -11,11 +11,8 @@ import torch
 from runner.config.schema import Timing
 from runner.errors import UsageError
 from runner.worker.calls import Work
-from runner.worker.clock import Clock, OtherBuild, Subject, calls_in
+from runner.worker.clock import HeldClock, OtherBuild, Probe, Subject, calls_in
 
-LEAST_HOLD_S = 50e-6
-# An impl that is still in its call when a hold this long ends is waiting for the device.
-PROBE_HOLD_S = 2e-3
 FEWEST_CALLS = 3
 FEWEST_SAMPLES = 2
 # Idle, a wait for the whole device returns in a few microseconds.
@@ -25,7 +22,9 @@ STRAY_WORK_CALLS = 10
 THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 
 
-class CudaClock(Clock):
+class CudaClock(HeldClock):
+    least_hold_s, probe_hold_s, hold_margin = 50e-6, 2e-3, 1.5
+
     def __init__(self, name: str) -> None:
         self._check_build()
         if not torch.cuda.is_available():
@@ -64,13 +63,7 @@ class CudaClock(Clock):
             torch.cuda.empty_cache()
 
     def prepare(self, subject: Subject, timing: Timing) -> None:
-        subject.hold_s = PROBE_HOLD_S + 2 * subject.call_s
-        probes = [self._device_time(subject, cold=False) for _ in range(FEWEST_CALLS)]
-        if any(hidden for _, _, hidden in probes):
-            subject.hold_s = LEAST_HOLD_S + 1.5 * min(host_s for _, host_s, _ in probes)
-        else:
-            subject.hold_s = 0.0
-            subject.notes.append("it waits for the device, so time_us includes host time")
+        probes = self._find_hold(subject, subject.call_s)
         if self._leaves_work_behind(subject) or self._works_during_the_hold(subject, probes):
             subject.notes.append("it seems to use another stream, which call_us counts and time_us does not")
 
@@ -143,24 +136,13 @@ class CudaClock(Clock):
                 return getattr(nvml, function)(handle)
         return None
 
-    def _held_time(self, subject: Subject, cold: bool) -> float:
-        for _ in range(3):
-            seconds, _, hidden = self._device_time(subject, cold)
-            if hidden or not subject.hold_s:
-                break
-            subject.hold_s = min(1.5 * subject.hold_s, PROBE_HOLD_S + 2 * subject.call_s)
-        return seconds
-
-    def _device_time(self, subject: Subject, cold: bool) -> tuple[float, float, bool]:
-        """The device's seconds, the host's, and whether all the work was queued before the device began.
-
-        A spinning kernel holds the stream for a fixed time, so an impl that synchronises still finishes.
-        """
+    def _device_time(self, subject: Subject, cold: bool) -> Probe:
+        """The hold lasts a fixed time, so an impl that synchronises still finishes."""
         if subject.reset:
             subject.reset()
         if cold and self._flush is not None:
             self._flush.zero_()
-        torch.cuda._sleep(int(max(subject.hold_s, LEAST_HOLD_S) * self._cycles_per_s))
+        torch.cuda._sleep(int(max(subject.hold_s, self.least_hold_s) * self._cycles_per_s))
         begun = time.perf_counter()
         self._start.record()
         subject.work()
@@ -169,17 +151,17 @@ class CudaClock(Clock):
         self.synchronize()
         return self._start.elapsed_time(self._end) / 1e3, host_s, hidden
 
-    def _works_during_the_hold(self, subject: Subject, probes: list[tuple[float, float, bool]]) -> bool:
+    def _works_during_the_hold(self, subject: Subject, probes: list[Probe]) -> bool:
         """Whether calls in a row take far longer than the host's and the caller's stream's work explains."""
         explained_s = min(device_s + host_s for device_s, host_s, _ in probes)
-        calls = max(FEWEST_CALLS, min(STRAY_WORK_CALLS, calls_in(PROBE_HOLD_S, subject.call_s)))
+        calls = max(FEWEST_CALLS, min(STRAY_WORK_CALLS, calls_in(self.probe_hold_s, subject.call_s)))
         return bool(subject.hold_s) and all(
             self.back_to_back(subject, calls) > 1.5 * explained_s for _ in range(3)
         )
 
     def _leaves_work_behind(self, subject: Subject) -> bool:
         """Whether the device is still busy when the caller's stream has drained, three times out of three."""
-        calls = min(STRAY_WORK_CALLS, calls_in(PROBE_HOLD_S, subject.call_s))
+        calls = min(STRAY_WORK_CALLS, calls_in(self.probe_hold_s, subject.call_s))
         stream = torch.cuda.current_stream()
         for _ in range(3):
             torch.cuda._sleep(int(calls * subject.hold_s * self._cycles_per_s))

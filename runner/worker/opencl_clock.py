@@ -15,7 +15,7 @@ from runner.config.schema import Timing
 from runner.errors import UsageError
 from runner.worker import allocator, checking
 from runner.worker.calls import Work
-from runner.worker.clock import Clock, Subject, calls_in
+from runner.worker.clock import PROBES, HeldClock, Probe, Subject, calls_in
 
 try:
     import pyopencl as cl
@@ -23,10 +23,6 @@ try:
 except ModuleNotFoundError:
     raise UsageError("pyopencl is not installed: pip install pyopencl (opsweep's `opencl` extra)") from None
 
-LEAST_HOLD_S = 200e-6
-# An impl that is still in its call when a hold this long ends is waiting for the device.
-PROBE_HOLD_S = 5e-3
-PROBES = 3
 CALIBRATION_SPINS = 1 << 20
 # Drivers of GPUs report a cache far smaller than their last level.
 LEAST_BEYOND_CACHE_BYTES = 1 << 28
@@ -45,8 +41,10 @@ __kernel void copy(__global const uint4 *source, __global uint4 *target) {
 """
 
 
-class OpenClClock(Clock):
+class OpenClClock(HeldClock):
     """A case's tensors stay on the host. An impl's `setup` uploads them, and its calls return `Array`s."""
+
+    least_hold_s, probe_hold_s, hold_margin = 200e-6, 5e-3, 2
 
     def __init__(self, name: str) -> None:
         kind, _, number = name.partition(":")
@@ -105,13 +103,7 @@ class OpenClClock(Clock):
             array.set(values, self.queue)
 
     def prepare(self, subject: Subject, timing: Timing) -> None:
-        subject.hold_s = PROBE_HOLD_S + 2 * self._host_time(subject)
-        probes = [self._device_time(subject, cold=False) for _ in range(PROBES)]
-        if any(hidden for _, _, hidden in probes):
-            subject.hold_s = LEAST_HOLD_S + 2 * min(host_s for _, host_s, _ in probes)
-        else:
-            subject.hold_s = 0.0
-            subject.notes.append("it waits for the device, so time_us includes host time")
+        self._find_hold(subject, self._host_time(subject))
 
     def sample(self, subject: Subject, timing: Timing, cold: bool) -> tuple[float, float]:
         samples = 1 if timing.iters else calls_in(timing.sample_s, subject.call_s + subject.hold_s)
@@ -177,19 +169,8 @@ class OpenClClock(Clock):
         self.synchronize()
         return host_s
 
-    def _held_time(self, subject: Subject, cold: bool) -> float:
-        for _ in range(PROBES):
-            seconds, _, hidden = self._device_time(subject, cold)
-            if hidden or not subject.hold_s:
-                break
-            subject.hold_s = min(1.5 * subject.hold_s, PROBE_HOLD_S + 2 * subject.call_s)
-        return seconds
-
-    def _device_time(self, subject: Subject, cold: bool) -> tuple[float, float, bool]:
-        """The device's seconds, the host's, and whether all the work was queued before the device began.
-
-        A spinning kernel holds the queue, where a user event would deadlock an impl that waits.
-        """
+    def _device_time(self, subject: Subject, cold: bool) -> Probe:
+        """A spinning kernel holds the queue, where a user event would deadlock an impl that waits."""
         turns = int(subject.hold_s * self._spins_per_s)
         if cold:
             self._overwrite(self._flush)
