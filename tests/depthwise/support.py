@@ -2,8 +2,11 @@ import math
 from pathlib import Path
 
 import torch
+from hypothesis import assume
+from hypothesis import strategies as st
 
 from ops.depthwise import depthwise_conv2d, reference
+from ops.depthwise.geometry import geometry_of
 from tests.embeddings.support import normal
 
 GOLDEN = sorted((Path(__file__).parents[1] / "golden" / "depthwise").glob("*.npz"))
@@ -51,3 +54,15 @@ def assert_only_rounded(got, named):
 
 def on_cpu(value):
     return value.cpu() if torch.is_tensor(value) else value
+
+
+def pairs(most):
+    return st.tuples(st.integers(1, most), st.integers(1, most))
+
+
+def geometry(named):
+    try:
+        placement = named.get("stride", 1), named["padding"], named.get("dilation", 1), named["layout"]
+        return geometry_of(named["x"].shape, named["weight"].shape, *placement)
+    except ValueError:  # the filter is too large
+        assume(False)

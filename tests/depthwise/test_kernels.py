@@ -6,9 +6,18 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from ops.depthwise import depthwise_conv2d
-from ops.depthwise.geometry import geometry_of
 from ops.depthwise.tiling import why_general
-from tests.depthwise.support import BFLOAT, DOUBLE, FLOAT, HALF, LAYOUTS, arguments, assert_right
+from tests.depthwise.support import (
+    BFLOAT,
+    DOUBLE,
+    FLOAT,
+    HALF,
+    LAYOUTS,
+    arguments,
+    assert_right,
+    geometry,
+    pairs,
+)
 from tests.embeddings.support import assert_same
 
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS)
@@ -16,20 +25,8 @@ SEEDS, PADS = st.integers(0, 2**31), st.integers(0, 4)
 STAGES = st.sets(st.sampled_from(["scale", "shift", "relu"]))
 
 
-def pairs(most):
-    return st.tuples(st.integers(1, most), st.integers(1, most))
-
-
 def without(named, dropped):
     return {name: value for name, value in named.items() if name not in dropped}
-
-
-def geometry(named):
-    try:
-        placement = named.get("stride", 1), named["padding"], named.get("dilation", 1), named["layout"]
-        return geometry_of(named["x"].shape, named["weight"].shape, *placement)
-    except ValueError:  # the filter is too large
-        assume(False)
 
 
 @both_layouts
@@ -103,6 +100,10 @@ def test_tiles_of_odd_sizes_match_the_reference(
     named |= {"stride": stride, "padding": (pads[0], taps // 2, pads[1], taps // 2)}
     assert not why_general(geometry(named))
     assert_right(named, **{"tile_rows": 4, "tile_cols": 8, "tile_channels": 8, "unroll": 2} | tile)
+
+
+def test_the_tuned_tile_of_six_rows_stays_in_bounds(place):
+    assert_right(arguments("NCHW", (2, 3, 12, 20), device=place))
 
 
 @both_layouts

@@ -3,11 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ops.depthwise import reference
-from ops.depthwise.geometry import geometry_of
 from tests.depthwise.support import (
     BFLOAT,
     DOUBLE,
@@ -17,6 +16,8 @@ from tests.depthwise.support import (
     LAYOUTS,
     arguments,
     assert_only_rounded,
+    geometry,
+    pairs,
 )
 from tests.embeddings.support import assert_same, load
 from tests.runner.opencl_support import opencl_clock
@@ -45,10 +46,6 @@ def convolve(opencl):
         return clock.fetch(opencl.prepared(clock.queue, x, weight, **options)(), x.dtype)
 
     return run
-
-
-def pairs(most):
-    return st.tuples(st.integers(1, most), st.integers(1, most))
 
 
 def with_gaps(tensor):
@@ -99,10 +96,7 @@ def test_odd_sizes_and_strided_inputs_match_the_reference_but_for_one_rounding(
         for name, value in arguments(layout, size, taps, multiplier, dtype, seed=seed).items()
         if name not in dropped
     } | {"stride": stride, "dilation": dilation, "padding": padding}
-    try:
-        geometry_of(named["x"].shape, named["weight"].shape, stride, padding, dilation, layout)
-    except ValueError:  # the filter is too large
-        assume(False)
+    geometry(named)  # discards a filter that is too large
     got = convolve(**named)
     assert got.dtype == dtype
     assert_only_rounded(got, named)
