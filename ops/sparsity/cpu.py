@@ -1,4 +1,4 @@
-"""CPU kernels. A thread takes blocks of 64x64, which stay in L1 from their ranking to their transposition."""
+"""CPU kernels. A thread takes blocks of 64x64. Ranking is one pass, and packing both directions another."""
 
 from typing import Any
 

@@ -33,8 +33,13 @@ def padded(side: int) -> int:
 
 
 def compressed_length(rows: int, cols: int) -> int:
-    """In 16-bit elements, of which the first eight ninths are values."""
+    """In 16-bit elements."""
     return padded(rows) * padded(cols) // 16 * 9
+
+
+def values_in(length: int) -> int:
+    """How many elements of a compressed matrix are values. They come first."""
+    return length // 9 * 8
 
 
 def nibble_at(row: int, group: int, cols: int) -> int:

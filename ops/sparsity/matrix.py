@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.checks import kernels_for
-from ops.sparsity.layout import Rule, compressed_length, padded
+from ops.sparsity.layout import Rule, compressed_length, padded, values_in
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MASKING = (0.0, 1.0)
@@ -114,7 +114,7 @@ def mapped(function: Callable[..., Tensor], matrices: Sequence[Matrix]) -> Matri
     def of_forms(first: Tensor, *others: Tensor) -> Tensor:
         if first.dtype == torch.float32:
             return function(first, *others)
-        result, values = torch.empty_like(first), len(first) // 9 * 8
+        result, values = torch.empty_like(first), values_in(len(first))
         function(first[:values], *(other[:values] for other in others), out=result[:values])
         result[values:] = first[values:]
         return result

@@ -49,7 +49,7 @@ def expected(
     kept: Tensor | None = None,
 ) -> Result:
     """In the next wider dtype. `prune` is "weights" or "activations", and `kept` replaces their own mask."""
-    given, wide = x.dtype, _wider(x.dtype)
+    given, wide = x.dtype, reference.wider(x.dtype)
     x = x.detach().to(wide).requires_grad_()
     first, second = (
         Layer(*(one if one is None else one.detach().to(wide).requires_grad_() for one in layer))  # type: ignore[arg-type]
@@ -113,10 +113,6 @@ def notes(case: Case) -> dict[str, list[str]]:
     return {"notes": [f"its products fall back to masked dense ones: {reason}"] if reason else []}
 
 
-def _wider(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype.itemsize == 2 else torch.float64
-
-
 def _mask_of(kept: Tensor) -> Tensor:
     if isinstance(kept, Sparse24Tensor):
         kept = api.sparsify24_like(
@@ -131,7 +127,7 @@ def _unexplained_tiles(got: Tensor, want: Tensor, x: Tensor, first: Layer) -> in
 
     Greedy's mask is the 2:4 one in which each pruned cell has two kept ones above it, in its row or column.
     """
-    wide = _wider(x.dtype)
+    wide = reference.wider(x.dtype)
     hidden = linear(x.to(wide), *(one if one is None else one.to(wide) for one in first))  # type: ignore[arg-type]
     differs = (reference.tiles(got) != reference.tiles(want)).any(1)
     kept, values = (reference.tiles(*one)[differs].view(-1, 4, 4) for one in ((got, 0), (hidden, math.nan)))

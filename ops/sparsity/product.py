@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from ops.backend import cusparselt
 from ops.backend.plans import allocator
-from ops.sparsity.layout import ALGORITHMS, padded
+from ops.sparsity.layout import ALGORITHMS, SIDE, padded
 from ops.sparsity.matrix import Matrix, sparsified
 
 Operand = Matrix | Tensor
@@ -33,8 +33,8 @@ def product(a: Operand, b: Operand, bias: Tensor | None = None) -> Tensor:
         return torch.mm(_dense(a), _dense(b)) if bias is None else torch.addmm(bias, _dense(a), _dense(b))
     able, rows = abilities(other.device), sparse.shape[0]
     if bias is not None and able.adds_bias and bias.shape == ((rows,) if transposed else (rows, 1)):
-        return _on_tensor_cores(sparse, other, transposed, bias, able)
-    result = _on_tensor_cores(sparse, other, transposed, None, able)
+        return _on_tensor_cores(sparse, other, transposed, bias, able.reads_our_layout)
+    result = _on_tensor_cores(sparse, other, transposed, None, able.reads_our_layout)
     return result if bias is None else result.add_(bias)
 
 
@@ -68,10 +68,9 @@ def _tried(device: torch.device) -> Abilities:
     expected = (matrix.dense()[:, :, None] * dense).sum(1).t()
     try:
         for ours in (True, False):
-            tried = Abilities(None, ours, adds_bias=True)
-            if torch.equal(_on_tensor_cores(matrix, dense, True, None, tried), expected):
-                biased = _on_tensor_cores(matrix, dense, True, bias, tried)
-                return tried._replace(adds_bias=torch.equal(biased, expected + bias))
+            if torch.equal(_on_tensor_cores(matrix, dense, True, None, ours), expected):
+                biased = _on_tensor_cores(matrix, dense, True, bias, ours)
+                return Abilities(None, ours, adds_bias=torch.equal(biased, expected + bias))
     except torch.OutOfMemoryError:
         raise
     except (OSError, RuntimeError) as error:
@@ -95,15 +94,15 @@ def _dense(operand: Operand) -> Tensor:
 
 
 def _on_tensor_cores(
-    sparse: Matrix, dense: Tensor, transposed: bool, bias: Tensor | None, able: Abilities
+    sparse: Matrix, dense: Tensor, transposed: bool, bias: Tensor | None, our_layout: bool
 ) -> Tensor:
     """`sparse @ dense`, or its transpose in the same memory. A bias has an entry for each row of `sparse`."""
     device, (rows, depth), cols = dense.device, sparse.shape, dense.shape[1]
     if (index := dense.get_device()) >= 0 and index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
-            return _on_tensor_cores(sparse, dense, transposed, bias, able)
+            return _on_tensor_cores(sparse, dense, transposed, bias, our_layout)
     m, k, n = padded(rows), padded(depth), cols + 7 & -8
-    compressed = sparse.compressed() if able.reads_our_layout else _recompressed(sparse)
+    compressed = sparse.compressed() if our_layout else _recompressed(sparse)
     dense, pitch, column_major = _fitted(dense, k, n)
     bias = None if bias is None else _aligned(bias, m)
 
@@ -138,4 +137,6 @@ def _aligned(bias: Tensor, length: int) -> Tensor:
 
 def _recompressed(sparse: Matrix) -> Tensor:
     rows, cols = sparse.shape
-    return torch._cslt_compress(functional.pad(sparse.dense(), (0, -cols % 64, 0, -rows % 64)).contiguous())
+    return torch._cslt_compress(
+        functional.pad(sparse.dense(), (0, -cols % SIDE, 0, -rows % SIDE)).contiguous()
+    )

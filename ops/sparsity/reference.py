@@ -38,3 +38,7 @@ def mask(x: Tensor, algo: str = "") -> Tensor:
 
 def sparsify(x: Tensor, algo: str = "") -> Tensor:
     return x.where(mask(x, algo), 0)
+
+
+def wider(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize == 2 else torch.float64

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from ops.backend.checks import integer, real
 from ops.sparsity import matrix
 from ops.sparsity.linear import block, semi, walk
+from ops.sparsity.linear.formats import FORMATS
 from ops.sparsity.linear.stored import Unconvertible
 from ops.sparsity.linear.walk import Filter
-from ops.sparsity.linear.weight import FORMATS, SparseWeight
+from ops.sparsity.linear.weight import SparseWeight
 
 Handler = TypeVar("Handler", bound=Callable[[Any, Any], nn.Module])
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ops.backend.case import Case
 from ops.sparsity.linear import api, reference
-from ops.sparsity.linear.weight import FORMATS, SparseWeight
+from ops.sparsity.linear.formats import FORMATS
+from ops.sparsity.linear.weight import SparseWeight
 
 
 def inputs(case: Case) -> tuple[Any, ...]:
@@ -62,7 +63,8 @@ def dense_bytes(case: Case) -> int:
 
 
 def our_bytes(case: Case) -> int:
-    return _activation_bytes(case) + int(our_metrics(case)["weight_bytes"])
+    weight = cast(SparseWeight, _converted(case, *inputs(case)[1:]).weight)
+    return _activation_bytes(case) + weight.stored_bytes
 
 
 def our_metrics(case: Case) -> dict[str, Any]:

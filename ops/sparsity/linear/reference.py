@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.sparsity.linear import codes
+from ops.sparsity.reference import wider
 
 
 def two_of_four(weight: Tensor, ties_to_last: bool = False) -> Tensor:
@@ -34,5 +35,4 @@ def int4(x: Tensor, weight: Tensor, bias: Tensor, group_size: int) -> Tensor:
 
 
 def _product(dtype: torch.dtype, *operands: Tensor) -> Tensor:
-    wide = torch.float32 if dtype.itemsize == 2 else torch.float64
-    return functional.linear(*(operand.to(wide) for operand in operands))
+    return functional.linear(*(operand.to(wider(dtype)) for operand in operands))

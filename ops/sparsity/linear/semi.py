@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.sparsity import matrix
-from ops.sparsity.layout import ALGORITHMS, compressed_length
+from ops.sparsity.layout import ALGORITHMS, compressed_length, values_in
 from ops.sparsity.linear.stored import Plan, Stored, Unconvertible
 from ops.sparsity.matrix import Matrix, Pattern
 from ops.sparsity.product import product, why_dense
@@ -53,7 +53,7 @@ def compressed(weight: Tensor) -> Tensor:
 
 def split(form: Tensor) -> tuple[Tensor, Tensor]:
     """A compressed row's values, and their positions as int16."""
-    count = len(form) // 9 * 8
+    count = values_in(len(form))
     return form[:count], form[count:].view(torch.int16).clone()
 
 

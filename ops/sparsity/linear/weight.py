@@ -2,45 +2,20 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from ops.sparsity.linear import block, quantized, semi
-from ops.sparsity.linear.stored import Plan, Stored, damaged
+from ops.sparsity.linear import block
+from ops.sparsity.linear.formats import FORMATS, QUANTIZED
+from ops.sparsity.linear.registered import sparse_linear
+from ops.sparsity.linear.stored import Stored, damaged
 from ops.sparsity.matrix import DTYPES
 
 aten = torch.ops.aten
-
-
-class Format(NamedTuple):
-    store: Callable[[Tensor, int], Stored]
-    plan: Callable[[Stored], Plan]
-    dense: Callable[[Stored], Tensor]
-    linear: Callable[[Tensor, Stored, Tensor | None], Tensor]
-    fallback: Callable[[torch.device, torch.dtype], str | None]  # what it does instead of a sparse product
-    parts: tuple[str, ...]
-
-
-_QUANTIZED = Format(
-    quantized.store,
-    quantized.plan,
-    quantized.dense,
-    quantized.linear,
-    quantized.fallback,
-    ("codes", "positions", "scales"),
-)
-FORMATS = {
-    "semi": Format(semi.store, semi.plan, semi.dense, semi.linear, semi.fallback, ("compressed",)),
-    "block": Format(
-        block.store, block.plan, block.dense, block.linear, block.fallback, ("blocks", "starts", "columns")
-    ),
-    "int8": _QUANTIZED,
-    "int4": _QUANTIZED,
-}
 
 
 class SparseWeight(Tensor):
@@ -169,48 +144,10 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     x = input if input.ndim == 2 else input.flatten(0, -2) if input.ndim > 2 else input[None]
     recorded = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     if recorded or is_compiling() or torch._C._is_tracing():
-        result = _as_operator(x, bias, list(stored.parts), stored.kind, outputs, stored.size)
+        result = sparse_linear(x, bias, list(stored.parts), stored.kind, outputs, stored.size)
     else:
         result = FORMATS[stored.kind].linear(x.resolve_neg(), stored, bias)
     return result if input.ndim == 2 else result.view(*input.shape[:-1], outputs)
-
-
-@torch.library.custom_op("opsweep::sparse_linear", mutates_args=())
-def _as_operator(
-    x: Tensor, bias: Tensor | None, parts: list[Tensor], kind: str, outputs: int, size: int
-) -> Tensor:
-    stored = Stored(kind, (outputs, x.shape[1]), x.dtype, size, tuple(parts))
-    return FORMATS[kind].linear(x, stored, bias).contiguous()
-
-
-@torch.library.custom_op("opsweep::sparse_weight_to_dense", mutates_args=())
-def _dense(like: Tensor, parts: list[Tensor], kind: str, inputs: int, size: int) -> Tensor:
-    return (
-        FORMATS[kind]
-        .dense(Stored(kind, (like.shape[1], inputs), like.dtype, size, tuple(parts)))
-        .contiguous()
-    )
-
-
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, parts, kind, _, size = inputs
-    ctx.save_for_backward(*parts)
-    ctx.rest, ctx.needed = (
-        (kind, x.shape[1], size),
-        (x.requires_grad, bias is not None and bias.requires_grad),
-    )
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    """The rounding of int8 inputs counts as the identity."""
-    parts, (for_x, for_bias) = list(ctx.saved_tensors), ctx.needed
-    of_x = gradient @ _dense(gradient.detach(), parts, *ctx.rest) if for_x else None
-    return of_x, gradient.sum(0) if for_bias else None, [None] * len(parts), None, None, None
-
-
-_as_operator.register_fake(lambda x, bias, parts, kind, outputs, size: x.new_empty(x.shape[0], outputs))
-_as_operator.register_autograd(_backward, setup_context=_remember)
-_dense.register_fake(lambda like, parts, kind, inputs, size: like.new_empty(like.shape[1], inputs))
 
 
 def _alias(weight: SparseWeight) -> SparseWeight:
@@ -227,7 +164,7 @@ def _copy(weight: SparseWeight, dtype: Any = None, device: Any = None, **layout:
         return SparseWeight(stored)
     if dtype not in DTYPES:
         raise TypeError(f"a converted weight must be half, bfloat16 or float, not {dtype}")
-    if (kind := FORMATS[stored.kind]) is _QUANTIZED:
+    if (kind := FORMATS[stored.kind]) is QUANTIZED:
         return SparseWeight(stored._replace(dtype=dtype))
     return SparseWeight(kind.store(kind.dense(stored).to(dtype), stored.size))
 
