@@ -9,10 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from ops.backend.graphs import TRACED
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int64, torch.int32)
 
 Choice = TypeVar("Choice")
+_INTEGERS, _REALS = (int, numbers.Integral, torch.SymInt), (int, float, numbers.Real, torch.SymFloat)
 
 CUDA_INSTALL_HINT = "pip install 'numba-cuda[cu13]' (opsweep's `cuda` extra)"
 
@@ -22,8 +25,9 @@ def dense(
     tensor: torch.Tensor,
     dtypes: Collection[torch.dtype] | None,
     device: torch.device | None = None,
+    traceable: bool = False,
 ) -> torch.Tensor:
-    """Returns `tensor` if a kernel that has no backward pass can take it."""
+    """Returns `tensor` if a kernel that has no backward pass can take it. `traceable` admits a trace's."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if dtypes is not None and tensor.dtype not in dtypes:
@@ -35,6 +39,8 @@ def dense(
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
     if tensor.is_nested or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if traceable and type(tensor) in TRACED:
+            return tensor
         kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
         raise TypeError(f"{name} must be a plain tensor, not a {kind}")
     return tensor
@@ -47,15 +53,15 @@ def listed(name: str, values: Iterable[Any]) -> list[Any]:
 
 
 def integer(name: str, value: int, least: int) -> int:
-    if not isinstance(value, int | numbers.Integral):
+    if not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
-    return int(value)
+    return value if isinstance(value, torch.SymInt) else int(value)
 
 
 def real(name: str, value: float) -> float:
-    if not isinstance(value, int | float | numbers.Real):
+    if not isinstance(value, _REALS):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if value != value:
         raise ValueError(f"{name} must not be NaN")
@@ -66,7 +72,7 @@ def one_of(name: str, value: Choice, choices: Collection[Choice]) -> Choice:
     """Words match in any case."""
     given = value.lower() if isinstance(value, str) else value
     for choice in choices:
-        if isinstance(given, type(choice) | numbers.Integral) and given == choice:
+        if isinstance(given, (type(choice), *_INTEGERS)) and given == choice:
             return choice
     raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
 

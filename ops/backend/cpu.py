@@ -33,7 +33,7 @@ class Kernel:
     """One specialisation, called as `kernel(parts, *fields)` with the fields of its records in order."""
 
     def __init__(self, builder: Callable[..., Definition], choices: tuple[object, ...]) -> None:
-        body, records = builder(*choices)
+        body, records, *_ = builder(*choices)
         entry = _entry(builder, choices)
         body.__qualname__ = entry.name
         inner = numba.njit(error_model="numpy", forceinline=True)(body)

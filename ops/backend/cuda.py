@@ -6,6 +6,7 @@ which is also safe under graph capture.
 
 import ctypes
 import functools
+import itertools
 import json
 import struct
 import threading
@@ -23,6 +24,7 @@ OLDEST_CAPABILITY = (8, 0)
 # CUlaunchConfig: grid and block (three each) and shared bytes; then the stream; then no attributes.
 _GEOMETRY = struct.Struct("7I4x")
 _LAUNCH_CONFIG = f"{_GEOMETRY.size}sN16x"
+_TENSOR_MAP = f"{driver.TENSOR_MAP_BYTES}s"
 # The keys of a launch's `extra` list, by which all arguments go as one block.
 _BLOCK_ADDRESS, _BLOCK_SIZE = 1, 2
 
@@ -40,13 +42,17 @@ class Kernel:
         self._builder, self._choices = builder, choices
         self._threads, self._resident = threads, resident
         self._definition = builder(*choices)
-        self._codes = field_codes(self._definition.records)
-        self._block = _ArgumentBlock(struct.calcsize(_LAUNCH_CONFIG + self._codes))
+        self._codes = [*field_codes(self._definition.records), *[_TENSOR_MAP] * self._definition.tensor_maps]
+        self._block = _ArgumentBlock(self._codes)
         self._loaded: dict[int, tuple[ctypes.c_void_p, Callable[..., int]]] = {}
 
     @property
     def threads(self) -> int:
         return self._threads
+
+    @property
+    def pool_bytes(self) -> int:
+        return self._definition.pool_bytes
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -57,7 +63,8 @@ class Kernel:
     def fields(self) -> list[str]:
         """The name and type of each parameter."""
         records = self._definition.records
-        return [f"{name} ({kind})" for one in records for name, kind in zip(one.fields, one, strict=True)]
+        named = [f"{name} ({kind})" for one in records for name, kind in zip(one.fields, one, strict=True)]
+        return named + ["(a tensor map)"] * self._definition.tensor_maps
 
     def compile(self, capability: tuple[int, int]) -> cuda_compile.Code:
         bounds = (self._threads, self._resident)
@@ -78,27 +85,27 @@ class Kernel:
     def cubin(self, capability: tuple[int, int]) -> bytes:
         return self.code(capability).cubin
 
-    def on(self, device: int, blocks: int, *last_fields: float) -> Callable[..., None]:
+    def on(self, device: int, blocks: int, *last_fields: float | bytes) -> Callable[..., None]:
         """Returns a function that launches the kernel, given the fields that come before `last_fields`."""
         function, start = self._loaded.get(device) or self._load(device)
         split = len(self._codes) - len(last_fields)
-        geometry = _GEOMETRY.pack(blocks, 1, 1, self._threads, 1, 1, 0)
-        last = struct.pack(self._codes[split:], *last_fields)
-        pack_into = _packer(f"{_LAUNCH_CONFIG}{self._codes[:split]}{len(last)}s")
+        geometry = _GEOMETRY.pack(blocks, 1, 1, self._threads, 1, 1, self.pool_bytes)
+        last = struct.pack("".join(self._codes[split:]), *last_fields)
+        pack_into = _packer(f"{_LAUNCH_CONFIG}{''.join(self._codes[:split])}{len(last)}s")
         block = self._block
         current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
 
-        def launch(*fields: float) -> None:
+        def launch(*fields: float | bytes) -> None:
             if device != current_device():
                 with torch.cuda.device(device):
                     driver.bind_context(device)
                     return launch(*fields)
-            memory, config, extra = block.parts
+            memory, config, each, extra = block.parts
             pack_into(memory, 0, geometry, current_stream(device), *fields, last)
-            if status := start(config, function, None, extra):
+            if status := start(config, function, each, extra):
                 if status == driver.INVALID_CONTEXT:  # a thread that has yet to call CUDA's runtime has none
                     driver.bind_context(device)
-                    status = start(config, function, None, extra)
+                    status = start(config, function, each, extra)
                 driver.check(status, f"launching {self.name}")
             return None
 
@@ -114,7 +121,7 @@ class Kernel:
             )
         code = self.code(capability)
         start = on_load(self, code, device) if on_load else driver.launch()
-        self._loaded[device] = driver.load(code.cubin, self.name, device), start
+        self._loaded[device] = driver.load(code.cubin, self.name, device, self.pool_bytes), start
         return self._loaded[device]
 
 
@@ -144,10 +151,15 @@ def _packer(codes: str) -> Callable[..., None]:
 class _ArgumentBlock(threading.local):
     """A launch's configuration and arguments, and the pointers that the driver takes. One for each thread."""
 
-    def __init__(self, size: int) -> None:
-        memory, header = (ctypes.c_uint64 * (size // 8))(), struct.calcsize(_LAUNCH_CONFIG)
-        self._size = ctypes.c_size_t(size - header)
-        extra = (ctypes.c_void_p * 5)(
-            _BLOCK_ADDRESS, ctypes.addressof(memory) + header, _BLOCK_SIZE, ctypes.addressof(self._size)
-        )
-        self.parts = memory, ctypes.byref(memory), ctypes.byref(extra)
+    def __init__(self, codes: list[str]) -> None:
+        header, sizes = struct.calcsize(_LAUNCH_CONFIG), list(map(struct.calcsize, codes))
+        memory = (ctypes.c_uint64 * ((header + sum(sizes)) // 8))()
+        first, self._size = ctypes.addressof(memory) + header, ctypes.c_size_t(sum(sizes))
+        each = extra = None
+        if _TENSOR_MAP in codes:  # where the driver puts one is its own affair, so they cannot go as a block
+            each = (ctypes.c_void_p * len(sizes))(*itertools.accumulate(sizes[:-1], initial=first))
+        else:
+            extra = ctypes.byref(
+                (ctypes.c_void_p * 5)(_BLOCK_ADDRESS, first, _BLOCK_SIZE, ctypes.addressof(self._size))
+            )
+        self.parts = memory, ctypes.byref(memory), each, extra

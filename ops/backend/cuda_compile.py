@@ -13,9 +13,11 @@ from numba import cuda, void
 from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda import dispatcher
 
-from ops.backend.layout import Definition
+from ops.backend.driver import TENSOR_MAP_BYTES
+from ops.backend.layout import POOL, TENSOR_MAP, Definition
 
 ENTRY_POINT = re.compile(r"\.entry\s+(\w+)")
+_ONLY_HOPPER = ".target sm_90a"
 _COMPLAINT = re.compile(r"(?:line (\d+); )?(?:error|fatal) +: +(.+)")
 
 
@@ -40,12 +42,26 @@ def compile_kernel(
             launch_bounds=launch_bounds,
         )
     [mangled] = ENTRY_POINT.findall(ptx)
-    return assemble(ptx.replace(mangled, name), capability)
+    ptx = ptx.replace(mangled, name)
+    return assemble(_for_hopper(ptx, definition) if definition.pool_bytes else ptx, capability)
+
+
+def _for_hopper(ptx: str, definition: Definition) -> str:
+    start = ptx.index(".visible .entry")
+    end = ptx.index("\n)", start)
+    pool = f".extern .shared .align 1024 .b8 {POOL}[];\n"
+    maps = "".join(
+        f",\n\t.param .align 64 .b8 {TENSOR_MAP.format(number)}[{TENSOR_MAP_BYTES}]"
+        for number in range(definition.tensor_maps)
+    )
+    cluster = f"\n.explicitcluster\n.reqnctapercluster {definition.cluster}" if definition.cluster > 1 else ""
+    heading = ptx[:start].replace(".target sm_90", _ONLY_HOPPER)
+    return f"{heading}{pool}{ptx[start:end]}{maps}\n){cluster}{ptx[end + 2 :]}"
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> Code:
     """NVVM may write newer PTX than the driver reads, so the driver is given machine code."""
-    arch = "sm_{}{}".format(*capability)
+    arch = "sm_{}{}{}".format(*capability, "a" if _ONLY_HOPPER in ptx else "")
     # A hit in the linker's own cache would leave ptxas, and so its figures, out.
     options = LinkerOptions(arch=arch, ptxas_options=["-v"], verbose=True, no_cache=True)
     try:

@@ -2,6 +2,7 @@
 
 torch's own call builds a plan each time, which costs far more than the product. Here plans are kept.
 Results are row-major: on an H100, the default algorithm takes up to 2.7 times as long for a column-major one.
+There is no search among algorithms: the default is mostly within 5% of the best, and some others fault.
 """
 
 import ctypes
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ops.backend import driver
+from ops.backend.plans import guards
 
 MOST_PLANS = 512
 ALIGNMENT = 16
@@ -41,7 +43,7 @@ class Plan:
     """Make it, and call it, with its device current. A bias has an entry for each of the `m` rows."""
 
     def __init__(self, device: int, dtype: torch.dtype, sizes: Sizes, biased: bool) -> None:
-        self._device, self._turn = device, threading.Lock()
+        self._device, self._turn, self._bias = device, threading.Lock(), 0
         _give_thread_a_context(device)
         self._handle = handle = _handle(device)
         sparse, dense, result, self._product, choice, self._plan = (_structure() for _ in range(6))
@@ -66,7 +68,7 @@ class Plan:
     def __call__(self, compressed: int, dense: int, result: int, bias: int) -> None:
         """Takes addresses, and queues the product on torch's current stream."""
         size, stream = self._workspace_bytes, _Address(torch._C._cuda_getCurrentRawStream(self._device))
-        workspace = torch.empty(size, dtype=torch.uint8, device=self._device) if size else None
+        workspace = guards._empty_strided_cuda((size,), (1,), torch.uint8) if size else None
         operands = (
             _ONE,
             compressed,
@@ -78,13 +80,14 @@ class Plan:
         )
         _give_thread_a_context(self._device)
         with self._turn:
-            if bias:
+            if bias != self._bias:
                 self._set_bias(bias)
             _check(_library().cusparseLtMatmul(self._handle, self._plan, *operands, stream, 1), "Matmul")
 
     def _set_bias(self, address: int) -> None:
         value, size = ctypes.byref(_Address(address)), ctypes.c_size_t(ctypes.sizeof(_Address))
         _call("MatmulDescSetAttribute", self._handle, self._product, _BIAS_POINTER, value, size)
+        self._bias = address
 
 
 plan = functools.lru_cache(MOST_PLANS)(Plan)

@@ -11,19 +11,24 @@ import struct
 from collections.abc import Callable, Iterator
 
 INVALID_CONTEXT = 201
+TENSOR_MAP_BYTES = 128
 MOST_PITCH = 2**31 - 1
 # One end of a CUDA_MEMCPY2D: x and y, the kind of memory, a host address, an address, an array and the pitch.
 _END = "16xI4x8xN8xN"
 _COPY_2D = struct.Struct(f"{_END}{_END}NN")
 _UNIFIED_MEMORY = 4
+_MOST_POOL_BYTES = 8
+_UNSIGNED, _SWIZZLES, _FETCH_256_BYTES = {1: 0, 8: 4}, {0: 0, 32: 1, 64: 2, 128: 3}, 3
 
 
-def load(cubin: bytes, name: str, device: int) -> ctypes.c_void_p:
-    """The kernel called `name` in `cubin`."""
+def load(cubin: bytes, name: str, device: int, pool_bytes: int = 0) -> ctypes.c_void_p:
+    """The kernel called `name` in `cubin`. Its launches may ask for so much shared memory."""
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     with _context(device) as library:
         check(library.cuModuleLoadData(ctypes.byref(module), cubin), f"loading {name}")
         check(library.cuModuleGetFunction(ctypes.byref(function), module, name.encode()), f"finding {name}")
+        if pool_bytes:
+            check(library.cuFuncSetAttribute(function, _MOST_POOL_BYTES, pool_bytes), f"sizing {name}")
     return function
 
 
@@ -44,6 +49,28 @@ def copy_rows(
     request = _COPY_2D.pack(_UNIFIED_MEMORY, *source, _UNIFIED_MEMORY, *target, width, rows)
     with _context(device) as library:
         check(library.cuMemcpy2DAsync_v2(request, ctypes.c_size_t(stream)), "copying rows")
+
+
+def tensor_map(
+    device: int,
+    address: int,
+    sides: tuple[int, int],
+    pitch: int,
+    box: tuple[int, int],
+    unit: int,
+    swizzle: int,
+) -> bytes:
+    """Describes a matrix to Hopper's copy engine. Sizes are (width, height), in elements of `unit` bytes."""
+    room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
+    start = -ctypes.addressof(room) % 64
+    matrix = ctypes.c_void_p(address), struct.pack("2Q", *sides), struct.pack("Q", pitch)
+    boxes = struct.pack("2I", *box), struct.pack("2I", 1, 1), 0, _SWIZZLES[swizzle], _FETCH_256_BYTES, 0
+    with _context(device) as library:
+        status = library.cuTensorMapEncodeTiled(
+            ctypes.byref(room, start), _UNSIGNED[unit], 2, *matrix, *boxes
+        )
+    check(status, "describing a matrix")
+    return room.raw[start : start + TENSOR_MAP_BYTES]
 
 
 def bind_context(device: int) -> None:

@@ -53,14 +53,15 @@ class Editor:
                 code = self._assemble(ptx, torch.cuda.get_device_capability(device))
             except ValueError as error:
                 raise ValueError(f"manual_code: {error}, in {name}") from None
-            start = self._replacing(start, driver.load(code.cubin, kernel.name, device), name)
+            edited = driver.load(code.cubin, kernel.name, device, kernel.pool_bytes)
+            start = self._replacing(start, edited, name)
         if self._dump:
             text = ptx_file.with_heading(code.ptx, kernel.name, code.resources, kernel.threads, kernel.fields)
             _write(self._dump / name, text)
         return start
 
     def _replacing(self, start: Callable[..., int], edited: ctypes.c_void_p, name: str) -> Callable[..., int]:
-        def start_edited(config: object, function: ctypes.c_void_p, arguments: None, extra: object) -> int:
+        def start_edited(config: object, function: ctypes.c_void_p, arguments: object, extra: object) -> int:
             if self.on_launch:
                 self.on_launch(name)
                 function = edited

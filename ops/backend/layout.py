@@ -14,6 +14,9 @@ from numba.extending import overload, register_jitable
 # Inside a kernel, something to index. On the host, an address. In a `Definition`, a Numba type.
 Pointer: TypeAlias = Any
 
+# What PTX calls a kernel's tensor maps and its pool of shared memory.
+TENSOR_MAP, POOL = "tensor_map_{}", "shared_pool"
+
 # Numba's CPU target has no 16-bit floats. Their bits get types of their own, which `floats` converts.
 FLOAT16_BITS = types.Integer("float16_bits", 16, False)
 BFLOAT16_BITS = types.Integer("bfloat16_bits", 16, False)
@@ -45,6 +48,10 @@ class Definition(NamedTuple):
 
     body: Callable[..., None]
     records: Sequence[Any]
+    # What `ops.backend.hopper` needs, and Numba cannot declare.
+    tensor_maps: int = 0  # they follow the records
+    pool_bytes: int = 0  # of shared memory
+    cluster: int = 1  # blocks
 
 
 def record(fields: Any, **pointers: torch.dtype) -> Any:

@@ -7,7 +7,7 @@ function works out a plan from its arguments, and later calls with arguments of 
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,13 +23,15 @@ guards: Any = torch._C._dynamo.guards
 _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build has none
 _is_nested = operator.attrgetter("is_nested")
 
-Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Plan = Callable[..., Result]
 
 
 def planned(
-    make: Callable[..., Plan[Result]], batched: Collection[int] = (), strided: bool = False
+    make: Callable[..., Plan[Result]],
+    batched: Collection[int] = (),
+    strided: bool = False,
+    traced: Callable[..., Result] | None = None,
 ) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Result]:
     """Turns `make(tensors, *scalars)` into a function of `(tensors, scalars)`.
 
@@ -37,11 +39,15 @@ def planned(
     That may rely on the scalars and on each tensor's dtype, device and shape, but for the first size of the
     tensors at the positions in `batched`. It must keep no tensor. It runs with the first tensor's device
     current. With `strided`, it is given the tensors as they are, and may rely on their strides too.
+
+    `torch.compile` records `traced(tensors, *scalars)` in place of the call, or else leaves its graph.
     """
     known: dict[tuple[Any, ...], Sequence[tuple[int, Callable[..., bool], int, Plan[Result]]]] = {}
 
     def call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Result:
         if is_dynamo_compiling():  # it would free a tensor of which only the address is still needed
+            if traced is not None:
+                return traced(tensors, *scalars)
             result: Result = torch.compiler.disable(call)(tensors, scalars)
             return result
         try:
@@ -66,17 +72,6 @@ def planned(
             kind = len(tensors), _guard(tensors, batched), tensors[0].get_device(), plan
             known[scalars] = [kind, *kinds[: MOST_KINDS - 1]]
         return _on_its_device(plan, tensors)
-
-    return call
-
-
-def outside_graphs(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`torch.compiler.disable`, without the second that importing the compiler takes."""
-
-    @functools.wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        run = torch.compiler.disable(function) if is_dynamo_compiling() else function
-        return run(*args, **kwargs)
 
     return call
 

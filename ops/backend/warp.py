@@ -3,7 +3,7 @@
 from typing import Any
 
 from llvmlite import ir
-from numba import cuda, int32, types, uint32
+from numba import cuda, int32, int64, types, uint32
 from numba.extending import intrinsic
 
 from ops.backend.floats import bits_of, float32_from
@@ -104,6 +104,12 @@ def settled(_: Any, pointer: Any) -> Any:
         return builder.addrspacecast(in_global, args[0].type)
 
     return pointer(pointer), generate
+
+
+@helper
+def thread_index(threads: int) -> Any:
+    """This thread's number in the grid, whose blocks have so many threads."""
+    return int64(cuda.blockIdx.x) * threads + cuda.threadIdx.x
 
 
 @helper

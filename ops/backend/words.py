@@ -1,14 +1,15 @@
 """Bit patterns for `staged` functions: unsigned words that never widen, and single PTX instructions."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from ops.backend.raw import joined, lanes_of, load_global, store_global
-from ops.backend.staging import Condition, Memory, Scalar, flag_of
+from ops.backend.staging import Condition, Memory, Reals, Scalar, flag_of
 from ops.backend.vectors import decoded, encoded
 
 _I32, _F32 = ir.IntType(32), ir.FloatType()
@@ -26,6 +27,11 @@ class Word:
     @staticmethod
     def of(scalar: Scalar) -> "Word":
         return Word(scalar.builder, scalar.builder.trunc(scalar.value, _I32))
+
+    @staticmethod
+    def real(one: Reals) -> "Word":
+        """The bits of a single float32."""
+        return Word(one.builder, one.builder.bitcast(one.parts[0], _I32))
 
     def constant(self, bits: int) -> "Word":
         return Word(self.builder, self.value.type(bits % (1 << self.value.type.width)))
@@ -51,8 +57,29 @@ class Word:
     def __add__(self, other: Bits) -> "Word":
         return self._with(self.builder.add, other)
 
+    def __sub__(self, other: Bits) -> "Word":
+        return self._with(self.builder.sub, other)
+
+    def __floordiv__(self, other: Bits) -> "Word":
+        return self._with(self.builder.udiv, other)
+
+    def __mod__(self, other: Bits) -> "Word":
+        return self._with(self.builder.urem, other)
+
     def __mul__(self, other: Bits) -> "Word":
         return self._with(self.builder.mul, other)
+
+    def below(self, other: Bits) -> Scalar:
+        return Scalar(self.builder, self.builder.icmp_unsigned("<", self.value, self._operand(other)))
+
+    def long(self) -> Scalar:
+        return Scalar(self.builder, self.builder.zext(self.value, ir.IntType(64)))
+
+    def up_to(self, stop: "Word", step: Bits = 1) -> Iterator["Word"]:
+        """A `range` from here that stays a loop in the kernel, under the terms of `Scalar.steps`."""
+        bounds = self.value, stop.value, self._operand(step)
+        with cgutils.for_range_slice(self.builder, *bounds, intp=self.value.type) as (index, _):
+            yield Word(self.builder, index)
 
     def sorted_with(self, other: "Word") -> tuple["Word", "Word"]:
         """The greater, then the lesser."""
@@ -102,12 +129,30 @@ class Word:
         return (other if isinstance(other, Word) else self.constant(other)).value
 
 
+def emit(builder: Any, code: str, *sources: Word, results: int = 0) -> list[Word]:
+    """PTX that stays where it is put. `$0` and so on are the 32-bit results, and then the sources."""
+    values = [source.value for source in sources]
+    kinds = [ir.VoidType(), _I32][results] if results < 2 else ir.LiteralStructType([_I32] * results)
+    letters = ["=r"] * results + ["l" if value.type.width == 64 else "r" for value in values]
+    kind = ir.FunctionType(kinds, [value.type for value in values])
+    made = builder.asm(kind, code, ",".join([*letters, "~{memory}"]), values, True)
+    return [
+        Word(builder, one)
+        for one in (cgutils.unpack_tuple(builder, made) if results > 1 else [made] * results)
+    ]
+
+
+def only_if(condition: Scalar) -> Any:
+    """A `with` block that becomes a branch in the kernel. No value made in it may be used after it."""
+    return condition.builder.if_then(condition.value)
+
+
 def float_bits(value: float) -> int:
     return int.from_bytes(struct.pack("<f", value), "little")
 
 
 def read_words(memory: Memory, count: int, when: Condition = True) -> list[Word]:
-    """On CUDA alone: 2 or 4 words, under the terms of `Memory`."""
+    """On CUDA alone: 1, 2 or 4 words, under the terms of `Memory`."""
     builder = memory.builder
     raw = load_global(builder, "nc", memory.address, 32 * count, flag_of(when))
     return [Word(builder, one) for one in lanes_of(builder, builder.bitcast(raw, ir.VectorType(_I32, count)))]

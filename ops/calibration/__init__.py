@@ -1,5 +1,6 @@
 """Histogram binning calibration, with FBGEMM's names and arguments."""
 
+from ops.calibration import registered  # noqa: F401
 from ops.calibration.api import (
     generic_histogram_binning_calibration_by_feature,
     histogram_binning_calibration,

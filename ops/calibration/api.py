@@ -15,6 +15,12 @@ _DOUBLE = (torch.float64,)
 _MOST_ENTRIES = 2**31 - 2
 # The logits, segment values and lengths, whose sizes change from batch to batch.
 _BATCHED = (0, 3, 4)
+# The arguments, in the order in which `_plan` takes them.
+_TENSORS = (
+    "logit", "bin_num_examples", "bin_num_positives", "segment_value", "segment_lengths", "bin_boundaries"
+)  # fmt: skip
+_REALS = "positive_weight", "bin_ctr_in_use_after", "bin_ctr_weight_value", "lower_bound", "upper_bound"
+_COUNTS = ("num_segments", 0), ("num_bins", 1)
 
 
 def histogram_binning_calibration(
@@ -163,8 +169,20 @@ def _plan(
     return run
 
 
+def _traced(variant: str, tensors: tuple[Tensor, ...], *scalars: Any) -> tuple[Tensor, Tensor]:
+    """Checks what the operator's schema needs. The rest is checked when the graph runs."""
+    prediction, bin_ids = torch.ops.opsweep.calibrate(
+        variant,
+        [dense(name, tensor, None) for name, tensor in zip(_TENSORS, tensors, strict=False)],
+        [real(name, value) for name, value in zip(_REALS, scalars, strict=False)],
+        [integer(name, value, least) for (name, least), value in zip(_COUNTS, scalars[5:], strict=False)],
+    )
+    return prediction, bin_ids
+
+
 _plain, _by_feature, _generic = (
-    planned(functools.partial(_plan, variant), _BATCHED) for variant in ("plain", "by_feature", "generic")
+    planned(functools.partial(_plan, variant), _BATCHED, traced=functools.partial(_traced, variant))
+    for variant in ("plain", "by_feature", "generic")
 )
 
 

@@ -9,7 +9,7 @@ from numba import cuda, float64, int32, int64, uint32
 from ops.backend import cuda as backend
 from ops.backend.layout import Definition, Pointer, helper, record
 from ops.backend.memory import advance, local_array
-from ops.backend.warp import WARP, capped_scan, capped_sum, from_lane, lane_index, prefetch
+from ops.backend.warp import WARP, capped_scan, capped_sum, from_lane, lane_index, prefetch, thread_index
 from ops.calibration.arithmetic import (
     Form,
     Problem,
@@ -184,7 +184,7 @@ def _prepare(lengths: torch.dtype) -> Definition:
 
         It leaves them as bytes, so the second pass over them moves an eighth of the data.
         """
-        thread = int64(cuda.blockIdx.x) * STREAM_THREADS + cuda.threadIdx.x
+        thread = thread_index(STREAM_THREADS)
         threads = int64(cuda.gridDim.x) * STREAM_THREADS
         start, stop = _span(task, scratch)
         length = local_array(task.lengths, SUM_UNROLL)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ops.backend.case import Case
+from ops.backend.fbgemm import lacks, operator
 
 _OPERATORS = {
     "plain": "histogram_binning_calibration",
@@ -16,19 +17,10 @@ _OPERATORS = {
 
 
 def fbgemm(case: Case, *args: Any) -> Callable[[], Any]:
-    """The overload itself, so that no Python wrapper or look-up is in FBGEMM's time."""
-    return functools.partial(_operator(case.variant), *args)
+    return functools.partial(operator(_OPERATORS[case.variant]), *args)
 
 
 def fbgemm_skip(case: Case) -> str | None:
     if case.dtype == torch.float64:
         return "FBGEMM has no float64 calibration"
-    if not _operator(case.variant).has_kernel_for_dispatch_key(case.device.type.upper()):
-        return "this FBGEMM is built for the CPU alone: pip install fbgemm-gpu in its place"
-    return None
-
-
-def _operator(variant: str) -> Any:
-    import fbgemm_gpu  # noqa: F401  (registers the operators)
-
-    return getattr(torch.ops.fbgemm, _OPERATORS[variant]).default
+    return lacks(case.device, _OPERATORS[case.variant])

@@ -7,12 +7,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from ops.backend.checks import FLOATS, dense, kernels_for, one_of
 from ops.backend.plans import MOST_BATCHES, Plan, allocator, planned
-from ops.depthwise.geometry import Options, Padding, Pair
+from ops.depthwise.geometry import Padding, Pair, check_column
 from ops.depthwise.gradients import Differentiable
-from ops.depthwise.tiling import requested
+from ops.depthwise.options import Options
+from ops.depthwise.tiling import checked, requested
 
 
 def depthwise_conv2d(
@@ -54,6 +56,8 @@ def _convolve(tensors: tuple[Tensor, ...], options: Options) -> Tensor:
     recorded = forward_ad._current_level >= 0
     for tensor in tensors:
         if recorded or getattr(tensor, "requires_grad", False):
+            if is_dynamo_compiling() and not recorded:
+                break
             if recorded or torch.is_grad_enabled():
                 return cast(Tensor, Differentiable.apply(_on_detached, _convolve, options, *tensors))
             return _on_detached(tensors, options)
@@ -67,14 +71,8 @@ def _on_detached(tensors: tuple[Tensor, ...], options: Options) -> Tensor:
 def _plan(tensors: tuple[Tensor, ...], *given: Any) -> Plan[Tensor]:
     options, dtype, device = Options(*given), dense("x", tensors[0], FLOATS).dtype, tensors[0].device
     geometry = options.geometry(tensors[0], dense("weight", tensors[1], (dtype,), device))
-    for name, tensor in zip(
-        ["scale"] * options.scaled + ["shift"] * options.shifted, tensors[2:], strict=True
-    ):
-        if dense(name, tensor, (dtype,), device).shape != (geometry.out_channels,):
-            raise ValueError(
-                f"{name} must have one entry for each of the {geometry.out_channels} output channels, "
-                f"not the shape {list(tensor.shape)}"
-            )
+    for name, tensor in zip(options.names()[2:], tensors[2:], strict=True):
+        check_column(name, dense(name, tensor, (dtype,), device), geometry)
     stages = options.scaled, options.shifted, one_of("relu", options.relu, (False, True))
     kernels = kernels_for("ops.depthwise", device)
     launcher = functools.lru_cache(MOST_BATCHES)(
@@ -100,4 +98,13 @@ def _plan(tensors: tuple[Tensor, ...], *given: Any) -> Plan[Tensor]:
     return run
 
 
-_run = planned(_plan, batched=[0])
+def _traced(tensors: tuple[Tensor, ...], *given: Any) -> Tensor:
+    """Checks what the operator's schema needs. The rest is checked when the graph runs."""
+    options = Options(*given)
+    for name, tensor in zip(options.names(), tensors, strict=True):
+        dense(name, tensor.detach() if isinstance(tensor, Tensor) else tensor, FLOATS)
+    checked(*options.tile)
+    return cast(Tensor, torch.ops.opsweep.depthwise_conv2d(list(tensors), *options.flat()))
+
+
+_run = planned(_plan, batched=[0], traced=_traced)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from numba import cuda, int64, uint32
+from numba import int64, uint32
 
 from ops.backend import cuda as backend
 from ops.backend.floats import fma, widen
 from ops.backend.layout import Definition, helper
 from ops.backend.staging import Memory, Reals, Scalar, staged
+from ops.backend.warp import thread_index
 from ops.depthwise.arithmetic import (
     Form,
     Problem,
@@ -77,7 +78,7 @@ def _nhwc(form: Form, looped: bool, lanes: int, sources: int) -> Definition:
 
     def body(task: Problem, g: Geometry, tiles: Tiles) -> None:
         """Neighbouring threads have neighbouring channels of one tile, so a warp reads whole lines."""
-        rest, vector = _divided(_thread(), uint32(g.out_channels) // uint32(lanes))
+        rest, vector = _divided(thread_index(THREADS), uint32(g.out_channels) // uint32(lanes))
         rest, across = _divided(rest, tiles.across)
         image, down = _divided(rest, tiles.down)
         if image < task.batch:
@@ -124,7 +125,7 @@ def _nchw(form: Form, looped: bool, piece: int, skew: int, out_piece: int) -> De
 
     def body(task: Problem, g: Geometry, tiles: Tiles) -> None:
         """Neighbouring threads have neighbouring tiles of a plane, and small planes share a warp."""
-        rest, across = _divided(_thread(), tiles.across)
+        rest, across = _divided(thread_index(THREADS), tiles.across)
         plane, down = _divided(rest, tiles.down)
         if plane < task.batch * g.out_channels:
             tile((task, g, tiles, plane, down * tiles.rows, across * cols))
@@ -148,7 +149,7 @@ def _general(dtype: torch.dtype) -> Definition:
 
     def body(task: Problem, g: Geometry) -> None:
         """A thread owns one output."""
-        index = _thread()
+        index = thread_index(THREADS)
         if g.channels_last:
             rest, channel = divmod(index, g.out_channels)
             rest, col = divmod(rest, g.out_width)
@@ -174,11 +175,6 @@ def _general(dtype: torch.dtype) -> Definition:
             task.output[index] = finished(task, total, channel, real)
 
     return Definition(body, records(dtype))
-
-
-@helper
-def _thread() -> Any:
-    return int64(cuda.blockIdx.x) * THREADS + cuda.threadIdx.x
 
 
 @helper

@@ -45,22 +45,6 @@ class Geometry(NamedTuple):
         return batch, self.out_channels, self.out_height, self.out_width
 
 
-class Options(NamedTuple):
-    """The arguments of a call that are not tensors, as they were given."""
-
-    stride: Pair
-    padding: Padding
-    dilation: Pair
-    layout: str
-    scaled: bool
-    shifted: bool
-    relu: bool
-    tile: tuple[int | None, ...]
-
-    def geometry(self, x: Tensor, weight: Tensor) -> Geometry:
-        return geometry_of(x.shape, weight.shape, self.stride, self.padding, self.dilation, self.layout)
-
-
 def geometry_of(
     x: Sequence[int], weight: Sequence[int], stride: Pair, padding: Padding, dilation: Pair, layout: str
 ) -> Geometry:
@@ -86,17 +70,26 @@ def geometry_of(
     pads = _pads(padding, sides, reaches, strides)
     padded = [pads[axis] + sides[axis] + pads[axis + 2] for axis in (0, 1)]
     # An empty image gives an empty one under the SAME rules.
-    if any(padded[axis] < reaches[axis] - (not sides[axis]) for axis in (0, 1)):
+    if any(padded[axis] < reaches[axis] - int(not sides[axis]) for axis in (0, 1)):
         raise ValueError(
             "weight's filter reaches over {}x{}, but with padding={!r} x is only {}x{}".format(
                 *reaches, padding, *padded
             )
         )
-    if max(*padded, *strides, *dilations) > MOST_SIDE:
+    if any(size > MOST_SIDE for size in (*padded, *strides, *dilations)):
         raise ValueError("x's padded height and width, stride and dilation must each be under 2^30")
     outputs = [(padded[axis] - reaches[axis]) // strides[axis] + 1 for axis in (0, 1)]
     sizes = [*sides, *taps, *strides, *dilations, *pads, channels * multiplier, *outputs]
     return Geometry(int(last), channels, multiplier, *sizes)
+
+
+def check_column(name: str, tensor: Tensor, geometry: Geometry) -> None:
+    """A scale or a shift."""
+    if tensor.shape != (geometry.out_channels,):
+        raise ValueError(
+            f"{name} must have one entry for each of the {geometry.out_channels} output channels, "
+            f"not the shape {list(tensor.shape)}"
+        )
 
 
 def is_channels_last(layout: str) -> bool:
@@ -110,22 +103,26 @@ def pair(name: str, value: Pair, least: int) -> tuple[int, int]:
     return down, rest[0] if rest else down
 
 
-def _several(name: str, value: Pair, lengths: tuple[int, ...]) -> Sequence[int]:
-    if isinstance(value, int | numbers.Integral):
+def _several(name: str, value: Padding, lengths: tuple[int, ...]) -> Sequence[int]:
+    if isinstance(value, (int, numbers.Integral)):
         return [int(value)]
-    complaint = f"{name} must be an integer, or a list of {' or '.join(map(str, lengths))}, not {value!r}"
-    if isinstance(value, str) or not isinstance(value, Sequence):
-        raise TypeError(complaint)
-    if len(value) not in lengths:
-        raise ValueError(complaint)
-    return value
+    error: type[Exception] = TypeError
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        if len(value) in lengths:
+            return value
+        error = ValueError
+    raise error(f"{name} must be an integer, or a list of {' or '.join(map(str, lengths))}, not {value!r}")
+
+
+def pad_counts(padding: Padding) -> list[int]:
+    given = [integer("padding", one, 0) for one in _several("padding", padding, (2, 4))]
+    return given * (4 // len(given))
 
 
 def _pads(padding: Padding, sides: Sequence[int], reaches: list[int], strides: Sequence[int]) -> list[int]:
     """Top, left, bottom and right."""
     if not isinstance(padding, str):
-        given = [integer("padding", one, 0) for one in _several("padding", padding, (2, 4))]
-        return given * (4 // len(given))
+        return pad_counts(padding)
     if padding == "VALID":
         return [0] * 4
     if padding == "SAME":

@@ -1,13 +1,14 @@
 """The backward pass, on torch's own kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ops.depthwise import torch_form
-from ops.depthwise.geometry import Geometry, Options
+from ops.depthwise.geometry import Geometry
+from ops.depthwise.options import Options
 
 # Takes the input, the weight, and any scale and shift.
 Convolve = Callable[[tuple[Tensor, ...], Options], Tensor]
@@ -25,25 +26,33 @@ class Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (result, x, weight, *columns), options = ctx.saved_tensors, ctx.options
-        geometry, needed = options.geometry(x, weight), ctx.needs_input_grad[3:]
-        others = (0, 1, 2) if geometry.channels_last else (0, 2, 3)
-        if options.relu:
-            gradient = torch.ops.aten.threshold_backward(gradient, result, 0)
+        needed = ctx.needs_input_grad[3:]
+        return None, None, None, *gradients(gradient, ctx.saved_tensors, ctx.options, needed, ctx.recorded)
 
-        of_columns: list[Tensor | None] = [None] * len(columns)
-        if options.shifted and needed[-1]:
-            of_columns[-1] = gradient.sum(others)
-        if options.scaled:
-            if needed[2]:  # the forward pass never stored the plain convolution
-                plain = ctx.recorded((x, weight), options._replace(scaled=False, shifted=False, relu=False))
-                of_columns[0] = (gradient * plain).sum(others)
-            gradient = gradient * (columns[0] if geometry.channels_last else columns[0][:, None, None])
-        return None, None, None, *_of_convolution(gradient, x, weight, geometry, needed[:2]), *of_columns
+
+def gradients(
+    gradient: Tensor, saved: Sequence[Tensor], options: Options, needed: Sequence[bool], convolve: Convolve
+) -> tuple[Tensor | None, ...]:
+    """Those of the call's tensors. In `saved` they follow the result, which only a ReLU needs."""
+    result, x, weight, *columns = saved
+    geometry = options.geometry(x, weight)
+    others = (0, 1, 2) if geometry.channels_last else (0, 2, 3)
+    if options.relu:
+        gradient = torch.ops.aten.threshold_backward(gradient, result, 0)
+
+    of_columns: list[Tensor | None] = [None] * len(columns)
+    if options.shifted and needed[-1]:
+        of_columns[-1] = gradient.sum(others)
+    if options.scaled:
+        if needed[2]:  # the forward pass never stored the plain convolution
+            plain = convolve((x, weight), options._replace(scaled=False, shifted=False, relu=False))
+            of_columns[0] = (gradient * plain).sum(others)
+        gradient = gradient * (columns[0] if geometry.channels_last else columns[0][:, None, None])
+    return *_of_convolution(gradient, x, weight, geometry, needed[:2]), *of_columns
 
 
 def _of_convolution(
-    gradient: Tensor, x: Tensor, weight: Tensor, g: Geometry, needed: tuple[bool, ...]
+    gradient: Tensor, x: Tensor, weight: Tensor, g: Geometry, needed: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     if not (gradient.numel() and x.numel()):
         return torch.zeros_like(x), torch.zeros_like(weight)

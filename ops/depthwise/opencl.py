@@ -12,7 +12,7 @@ from pyopencl.array import Array, to_device
 from torch import Tensor
 
 from ops.backend.checks import FLOATS, dense
-from ops.depthwise.geometry import Geometry, Padding, Pair, geometry_of
+from ops.depthwise.geometry import Geometry, Padding, Pair, check_column, geometry_of
 
 GROUP_SIZE = 128
 # The kernel counts in 32 bits.
@@ -42,10 +42,8 @@ def prepared(
         x.shape, dense("weight", weight, (dtype,)).shape, stride, padding, dilation, layout
     )
     for name, tensor in (("scale", scale), ("shift", shift)):
-        if tensor is not None and dense(name, tensor, (dtype,)).shape != (geometry.out_channels,):
-            raise ValueError(
-                f"{name} must have the shape [{geometry.out_channels}], not {list(tensor.shape)}"
-            )
+        if tensor is not None:
+            check_column(name, dense(name, tensor, (dtype,)), geometry)
     shape = geometry.output_shape(len(x))
     if reason := why_unfit(queue.device, dtype, [x.shape, weight.shape, shape]):
         raise ValueError(reason)

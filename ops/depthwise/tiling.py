@@ -44,16 +44,21 @@ def why_general(g: Geometry) -> str | None:
     return None
 
 
-def requested(geometry: Geometry, *given: int | None) -> Tile:
-    """Checks the public function's last four arguments."""
+def checked(*given: int | None) -> Tile:
+    """The public function's last four arguments."""
     for name, value, most in zip(_NAMES, given, _MOST, strict=True):
-        if value is None:
-            continue
-        if integer(name, value, 1) > most:
+        if value is not None and integer(name, value, 1) > most:
             raise ValueError(f"{name} may be at most {most}, not {value}")
-        if reason := why_general(geometry):
+    return Tile(*[int(value or 0) for value in given])
+
+
+def requested(geometry: Geometry, *given: int | None) -> Tile:
+    """`checked`, for a convolution that must have a tiled kernel if any is given."""
+    tile = checked(*given)
+    for name, value in zip(_NAMES, tile, strict=True):
+        if value and (reason := why_general(geometry)):
             raise ValueError(f"{name} does not apply here: {reason}")
-    return Tile(*(int(value or 0) for value in given))
+    return tile
 
 
 def cuda_tile(g: Geometry, dtype: torch.dtype) -> Tile:

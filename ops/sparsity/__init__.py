@@ -1,5 +1,6 @@
 """2:4 matrices for training, and sparse layers for inference. See docs/sparsity.md and sparse-linear.md."""
 
+from ops.sparsity import operations, registered  # noqa: F401
 from ops.sparsity.api import sparse24_largest_mask_2d, sparsify24, sparsify24_like, sparsify24_ste
 from ops.sparsity.linear.api import (
     BlockSparseWeightConfig,

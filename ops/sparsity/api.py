@@ -10,9 +10,9 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ops.backend.checks import dense, one_of, real
-from ops.backend.plans import outside_graphs
+from ops.backend.graphs import TRACED, as_one_node
 from ops.sparsity import matrix
-from ops.sparsity.gradients import MODES, Backward, Sparsify
+from ops.sparsity.gradients import MODES, Backward, Sparsify, absorbs_sparse_gradient
 from ops.sparsity.layout import ALGORITHMS, Rule
 from ops.sparsity.tensor import Sparse24Tensor, wrapped
 
@@ -21,7 +21,7 @@ BACKENDS = ("cutlass", "cusparselt")
 MOST_SIDE = 2**30
 
 
-@outside_graphs
+@as_one_node
 def sparsify24(
     x: Tensor, algo: str = "", gradient: str = "24sparse", backend: str = "cutlass", *, gelu: bool = False
 ) -> Sparse24Tensor:
@@ -37,7 +37,7 @@ def sparsify24(
     return _sparsify(x, _rule(algo, backend), backward._replace(through_gelu=True), "gelu")
 
 
-@outside_graphs
+@as_one_node
 def sparsify24_ste(
     x: Tensor, algo: str = "", backend: str = "cutlass", bw_mul0: float = 1.0, bw_mul1: float = 1.0
 ) -> Sparse24Tensor:
@@ -46,7 +46,7 @@ def sparsify24_ste(
     return _sparsify(x, _rule(algo, backend), Backward(False, factors))
 
 
-@outside_graphs
+@as_one_node
 def sparsify24_like(
     x: Tensor, pattern: Tensor, gradient: str = "24sparse", backend: str = "", out_dense: bool | None = None
 ) -> Tensor:
@@ -64,7 +64,7 @@ def sparsify24_like(
     return _recorded(x, lambda x: matrix.under(held, x, both), held, backward)
 
 
-@outside_graphs
+@as_one_node
 def sparse24_largest_mask_2d(x: Tensor) -> Tensor:
     """The default algorithm's mask, as zeros and ones in the dtype of `x`. It has no gradient."""
     x = _checked(x).detach().resolve_neg()
@@ -89,15 +89,17 @@ def _recorded(x: Tensor, run: Callable[[Tensor], Any], pattern: Any, backward: B
     x = x.resolve_neg()
     if not (x.requires_grad and torch.is_grad_enabled()) and forward_ad._current_level < 0:
         return wrapped(run(x))
-    if x.is_leaf:  # no product comes before it, and optimisers need its gradient dense
+    # No product comes before a leaf, and optimisers need its gradient dense.
+    if x.is_leaf or (type(x) in TRACED and not absorbs_sparse_gradient(x.grad_fn)):
         backward = backward._replace(sparse=False)
     return cast(Tensor, Sparsify.apply(x, run, pattern, backward))
 
 
 def _checked(x: Tensor, device: torch.device | None = None) -> Tensor:
-    dense("x", x.detach() if getattr(x, "requires_grad", False) else x, matrix.DTYPES)
-    if x.ndim != 2 or max(x.shape) > MOST_SIDE:
-        raise ValueError(f"x must be a matrix with sides of at most 2^30, not of the shape {list(x.shape)}")
+    dense("x", x.detach() if getattr(x, "requires_grad", False) else x, matrix.DTYPES, traceable=True)
+    shape = x.shape
+    if len(shape) != 2 or shape[0] > MOST_SIDE or shape[1] > MOST_SIDE:
+        raise ValueError(f"x must be a matrix with sides of at most 2^30, not of the shape {list(shape)}")
     if device is not None and x.device != device:
         raise ValueError(f"x is on {x.device}, but pattern is on {device}")
     return x

@@ -1,6 +1,7 @@
 """CUDA kernels. In the fast ones a thread owns an 8x8 block, and a warp 32 rows of 64 columns.
 
-A warp then reads whole lines, and writes whole sectors of the matrix and of its transpose.
+A warp then reads whole lines, and writes whole sectors of the matrix and of its transpose. Where the input is
+column-major, it owns 64 rows of 32 columns.
 """
 
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from ops.backend.floats import bits_of
 from ops.backend.layout import Definition, helper
 from ops.backend.memory import advance, local_array
 from ops.backend.staging import Memory, Scalar, staged
-from ops.backend.warp import lane_index
+from ops.backend.warp import lane_index, thread_index
 from ops.backend.words import Word, read_words, write_words
 from ops.sparsity import blocks
 from ops.sparsity.arithmetic import (
@@ -147,7 +148,7 @@ def _compress(dtype: torch.dtype, rule: Rule | None, directions: int, step: str)
                 write_words(nibbles + 16 * half, [word])
 
     def body(grid: Grid, x: View, saved: View, forms: Forms) -> None:
-        place, height, width = _place(grid), padded(grid.rows), padded(grid.cols)
+        place, height, width = _place(grid, False), padded(grid.rows), padded(grid.cols)
         if place.row < height:
             plain = _target(forms.plain, place.row, place.col, height, width)
             transposed = _target(forms.transposed, place.col, place.row, width, height)
@@ -172,7 +173,7 @@ def _apply(dtype: torch.dtype, column_major_x: bool, column_major_output: bool, 
             write_words(line, row, inside)
 
     def body(grid: Grid, x: View, output: View, factors: Factors) -> None:
-        place, pruned, kept = _place(grid), _bits(factors.pruned), _bits(factors.kept)
+        place, pruned, kept = _place(grid, column_major_x), _bits(factors.pruned), _bits(factors.kept)
         if place.row < grid.rows:
             work((grid, x, output, place, _mask_words(grid, place), pruned, kept))
 
@@ -195,10 +196,13 @@ def _flipped(grid: Any, view: Any, place: Any) -> tuple[Grid, View, Place]:
 
 
 @helper
-def _place(grid: Grid) -> Place:
+def _place(grid: Grid, tall: bool) -> Place:
     block, across = uint32(cuda.blockIdx.x), uint32(padded(grid.cols) // SIDE)
     down = uint32(block // across)
-    row, col = cuda.threadIdx.x & -8, 8 * (cuda.threadIdx.x & 7)
+    thread = cuda.threadIdx.x
+    row, col = thread & -8, 8 * (thread & 7)
+    if tall:
+        row, col = thread & 64 | (thread & 28) << 1, thread & 32 | (thread & 3) << 3
     return Place(int64(down) * HEIGHT + row, int64(uint32(block - down * across)) * SIDE + col)
 
 
@@ -229,7 +233,7 @@ def _choose(dtype: torch.dtype, rule: Rule) -> Definition:
 
     def body(grid: Grid, x: View) -> None:
         """For any strides and sides, and for float. A thread owns a word of the mask."""
-        strip, group = divmod(_thread(), padded(grid.cols) >> 2)
+        strip, group = divmod(thread_index(THREADS), padded(grid.cols) >> 2)
         if 8 * strip < padded(grid.rows):
             keys, word = local_array(key, 16), 0
             for half in range(2):
@@ -239,7 +243,7 @@ def _choose(dtype: torch.dtype, rule: Rule) -> Definition:
                         rank = rank_of(x.at[row * x.down + col * x.across], absolute)
                     keys[cell] = rank << shift | tag(cell)
                 word |= int64(mask_of(keys, 1)) << 16 * half
-            grid.masks[_thread()] = word
+            grid.masks[thread_index(THREADS)] = word
 
     return Definition(body, records(dtype, Grid, View))
 
@@ -248,7 +252,7 @@ def _choose(dtype: torch.dtype, rule: Rule) -> Definition:
 def _apply_any(dtype: torch.dtype) -> Definition:
     def body(grid: Grid, x: View, output: View, factors: Factors) -> None:
         """For any strides and sides, and for float. A thread owns an element."""
-        row, col = divmod(_thread(), grid.cols)
+        row, col = divmod(thread_index(THREADS), grid.cols)
         if row < grid.rows:
             kept = nibble_of(grid, row, col >> 2) >> (col & 3) & 1
             value = scaled(x.at, row * x.down + col * x.across, kept, factors)
@@ -261,13 +265,8 @@ def _apply_any(dtype: torch.dtype) -> Definition:
 def _expand() -> Definition:
     def body(grid: Grid, forms: Forms, output: View) -> None:
         """A thread owns a group."""
-        row, group = divmod(_thread(), grid.cols + 3 >> 2)
+        row, group = divmod(thread_index(THREADS), grid.cols + 3 >> 2)
         if row < grid.rows:
             expand_group(grid, forms, output, row, group)
 
     return Definition(body, records(torch.uint16, Grid, Forms, View))
-
-
-@helper
-def _thread() -> Any:
-    return int64(cuda.blockIdx.x) * THREADS + cuda.threadIdx.x

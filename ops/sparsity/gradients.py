@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ops.backend.plans import outside_graphs
+from ops.backend.graphs import outside_graphs
 from ops.sparsity import matrix
 from ops.sparsity.matrix import MASKING, Pattern
 from ops.sparsity.tensor import Sparse24Tensor, dense, wrapped
@@ -41,6 +41,21 @@ class Sparsify(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         of = _recorded_gradient if torch.is_grad_enabled() else _gradient
         return of(gradient, ctx.pattern, ctx.how, *ctx.saved_tensors), None, None, None
+
+
+def absorbs_sparse_gradient(node: Any) -> bool:
+    """Whether autograd's `node` makes only dense gradients from a sparse one.
+
+    A compiled backward pass cannot return a sparse gradient, so it makes one only for a product to take.
+    """
+    if node is None:
+        return False
+    if node.name() == "TBackward0":
+        return absorbs_sparse_gradient(node.next_functions[0][0])
+    if node.name() != "AddmmBackward0":
+        return bool(node.name() == "MmBackward0")
+    of_bias, slot = node.next_functions[0]  # a bias of the product's own shape gets the gradient as it is
+    return of_bias is None or bool(of_bias._input_metadata[slot].shape != node._input_metadata[0].shape)
 
 
 def _recorded_gradient(gradient: Tensor, pattern: Pattern, how: Backward, x: Tensor | None = None) -> Tensor:

@@ -1,16 +1,21 @@
-"""A 2:4 matrix's storage, and the kernels' calls. Nothing here knows of autograd."""
+"""A 2:4 matrix's storage, and the kernels' calls. Nothing here knows of autograd.
+
+In a trace, each call is left to one of the operators in registered.py, which makes it when the graph runs.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from ops.backend.checks import kernels_for
+from ops.backend.graphs import TRACED, same_tensor
 from ops.sparsity.layout import Rule, compressed_length, padded, values_in
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MASKING = (0.0, 1.0)
+REGISTERED = torch.ops.opsweep
 
 
 class Pattern(NamedTuple):
@@ -28,7 +33,9 @@ class Pattern(NamedTuple):
         return Pattern(self.masks, self.rows, self.cols, self.two_way, not self.flipped)
 
     def same_as(self, other: "Pattern") -> bool:
-        return self.masks is other.masks and self.flipped == other.flipped
+        return self.flipped == other.flipped and (
+            self.masks is other.masks or same_tensor(self.masks, other.masks)
+        )
 
 
 class Matrix(NamedTuple):
@@ -58,7 +65,10 @@ class Matrix(NamedTuple):
 
     def compressed(self) -> Tensor:
         if self.pattern.flipped and len(self.forms) == 1:
-            self.forms[:] = under(self.pattern.t(), self.t().dense(), both=True).forms
+            forms = under(self.pattern.t(), self.t().dense(), both=True).forms
+            if type(forms[1]) in TRACED:  # a graph cannot give its input another part
+                return forms[1]
+            self.forms[:] = forms
         return self.forms[self.pattern.flipped]
 
     def dense(self) -> Tensor:
@@ -67,6 +77,8 @@ class Matrix(NamedTuple):
             return self.forms[0].t() if self.pattern.flipped else self.forms[0]
         if self.pattern.flipped and len(self.forms) == 1:
             return self.t().dense().t()
+        if type(self.forms[0]) in TRACED:
+            return cast(Tensor, REGISTERED.sparse24_expand(self.compressed(), *self.shape))
         result = self.forms[0].new_empty(self.shape)
         if result.numel():
             kernels(result).expand(self.compressed(), result)
@@ -78,6 +90,8 @@ def kernels(x: Tensor) -> Any:
 
 
 def pattern_of(x: Tensor, rule: Rule) -> Pattern:
+    if type(x) in TRACED:
+        return _pattern(REGISTERED.sparse24_choose(x, *rule), x, rule)
     pattern = _blank_pattern(x, rule)
     if x.numel():
         kernels(x).choose(x, pattern.masks, rule)
@@ -88,6 +102,9 @@ def sparsified(x: Tensor, rule: Rule, both: bool, *step: Any) -> Matrix:
     """`both` asks for the transpose too. `step` ends the arguments of a `compress` that `fuses`."""
     if x.dtype == torch.float32:
         return under(pattern_of(x, rule), x, both)
+    if type(x) in TRACED:
+        masks, *forms = REGISTERED.sparse24_sparsify(x, *rule, both and rule.order != "rows", *step or [""])
+        return Matrix(_pattern(masks, x, rule), forms)
     return _compressed(_blank_pattern(x, rule), x, rule, both, step)
 
 
@@ -96,11 +113,16 @@ def under(pattern: Pattern, x: Tensor, both: bool, *step: Any) -> Matrix:
         return under(pattern.t(), x.t(), True, *step).t()
     if x.dtype == torch.float32:
         return Matrix(pattern, [masked(pattern, x)])
+    if type(x) in TRACED:
+        forms = REGISTERED.sparse24_compress(x, pattern.masks, both and pattern.two_way, *step or ["", None])
+        return Matrix(pattern, forms)
     return _compressed(pattern, x, None, both, step)
 
 
 def masked(pattern: Pattern, x: Tensor, factors: tuple[float, float] = MASKING) -> Tensor:
     """A row-major tensor. The factors are those of the pruned elements and of the kept ones."""
+    if type(x) in TRACED:
+        return cast(Tensor, REGISTERED.sparse24_apply(x, pattern.masks, pattern.flipped, *factors))
     result = x.new_empty(x.shape)
     if x.numel():
         source, target = (x.t(), result.t()) if pattern.flipped else (x, result)
@@ -114,13 +136,21 @@ def mapped(function: Callable[..., Tensor], matrices: Sequence[Matrix]) -> Matri
     def of_forms(first: Tensor, *others: Tensor) -> Tensor:
         if first.dtype == torch.float32:
             return function(first, *others)
-        result, values = torch.empty_like(first), values_in(len(first))
+        values = values_in(first.shape[0])
+        if type(first) in TRACED:  # no two positions read as a NaN or a subnormal, which a copy might change
+            return torch.cat([function(*(form[:values] for form in (first, *others))), first[values:]])
+        result = torch.empty_like(first)
         function(first[:values], *(other[:values] for other in others), out=result[:values])
         result[values:] = first[values:]
         return result
 
     forms = zip(*(matrix.forms for matrix in matrices), strict=False)
     return Matrix(matrices[0].pattern, [of_forms(*alike) for alike in forms])
+
+
+def _pattern(masks: Tensor, x: Tensor, rule: Rule) -> Pattern:
+    rows, cols = x.shape
+    return Pattern(masks, rows, cols, two_way=rule.order != "rows")
 
 
 def _blank_pattern(x: Tensor, rule: Rule) -> Pattern:

@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, linear
 from ops.backend.case import Case, chosen
 from ops.sparsity import api, reference
 from ops.sparsity.mlp import Layer, Result, finished
-from ops.sparsity.product import why_dense
+from ops.sparsity.product import abilities, why_dense
 from ops.sparsity.tensor import Sparse24Tensor
 
 # The error as a share of the expected result, both in its largest element and in its 2-norm.
@@ -109,8 +109,10 @@ def flops(case: Case) -> int:
 
 
 def notes(case: Case) -> dict[str, list[str]]:
-    reason = why_dense(case.device, case.dtype)
-    return {"notes": [f"its products fall back to masked dense ones: {reason}"] if reason else []}
+    if reason := why_dense(case.device, case.dtype):
+        return {"notes": [f"its products fall back to masked dense ones: {reason}"]}
+    direct = abilities(case.device).reads_our_layout
+    return {"notes": [] if direct else ["its products fall back to compressing each matrix again, in torch"]}
 
 
 def _mask_of(kept: Tensor) -> Tensor:

@@ -1,18 +1,21 @@
 """Products with a 2:4 matrix: on the sparse tensor cores, or else with its masked dense form."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ops.backend import cusparselt
+from ops.backend.graphs import TRACED
 from ops.backend.plans import allocator
 from ops.sparsity.layout import ALGORITHMS, SIDE, padded
-from ops.sparsity.matrix import Matrix, sparsified
+from ops.sparsity.matrix import REGISTERED, Matrix, sparsified
 
 Operand = Matrix | Tensor
+# The types of device that may have sparse tensor cores.
+WITH_CORES = ("cuda",)
 
 
 class Abilities(NamedTuple):
@@ -31,11 +34,22 @@ def product(a: Operand, b: Operand, bias: Tensor | None = None) -> Tensor:
         sparse, other, transposed = b.t(), _dense(a).t(), True
     else:
         return torch.mm(_dense(a), _dense(b)) if bias is None else torch.addmm(bias, _dense(a), _dense(b))
+    if type(other) in TRACED:
+        arguments = sparse.compressed(), sparse.shape[0], other, transposed, bias
+        return cast(Tensor, REGISTERED.sparse24_product(*arguments))
     able, rows = abilities(other.device), sparse.shape[0]
     if bias is not None and able.adds_bias and bias.shape == ((rows,) if transposed else (rows, 1)):
         return _on_tensor_cores(sparse, other, transposed, bias, able.reads_our_layout)
     result = _on_tensor_cores(sparse, other, transposed, None, able.reads_our_layout)
     return result if bias is None else result.add_(bias)
+
+
+def has_cores(sparse: Matrix) -> bool:
+    """Whether its products are for the tensor cores. A trace cannot try the device, and so trusts a GPU."""
+    form = sparse.forms[0]
+    if type(form) in TRACED:
+        return form.dtype != torch.float32 and form.device.type in WITH_CORES
+    return not why_dense(form.device, form.dtype)
 
 
 def why_dense(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -82,7 +96,7 @@ def _is_fast(sparse: Matrix, other: Operand, flipped: bool) -> bool:
     return (
         (sparse.pattern.two_way or not flipped)
         and 0 not in (*sparse.shape, *other.shape)
-        and not why_dense(sparse.device, sparse.dtype)
+        and has_cores(sparse)
     )
 
 

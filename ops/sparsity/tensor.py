@@ -1,21 +1,23 @@
-"""The tensor subclass, and the operations that it supports."""
+"""The tensor subclass, and how torch reaches its operations."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from ops.backend.plans import outside_graphs
-from ops.sparsity import matrix
-from ops.sparsity.matrix import Matrix
-from ops.sparsity.product import Operand, product, why_dense
+from ops.backend.graphs import TRACED, outside_graphs
+from ops.sparsity.matrix import Matrix, Pattern
+from ops.sparsity.product import Operand
 
 aten = torch.ops.aten
+# How autograd takes over a leaf's first gradient.
+_STORING = aten.detach.default, aten.clone.default
+# What stands for torch's functions and for its operators. operations.py fills them.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+OPERATORS: dict[Any, Callable[..., Tensor]] = {}
 
 
 class Sparse24Tensor(Tensor):
@@ -42,11 +44,37 @@ class Sparse24Tensor(Tensor):
         """A new row-major tensor, through which gradients flow."""
         return cast(Tensor, _ToDense.apply(self))
 
+    # `torch.compile` takes the tensor apart by the names of these three.
+    _masks = property(lambda self: self.matrix.pattern.masks)
+    _first = property(lambda self: self.matrix.forms[0])
+    _second = property(lambda self: self.matrix.forms[1])
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        pattern, forms = self.matrix
+        return ["_masks", "_first", "_second"][: 1 + len(forms)], (pattern.two_way, pattern.flipped)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], rest: Any, shape: Any, strides: Any
+    ) -> "Sparse24Tensor":
+        (masks, *forms), (two_way, flipped) = parts.values(), rest
+        rows, cols = shape[::-1] if flipped else shape
+        return Sparse24Tensor(Matrix(Pattern(masks, rows, cols, two_way, flipped), forms))
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """A graph that returns this tensor expects a dense gradient, which torch asks for its parts."""
+        tangent = self.matrix.forms[0].new_empty(self.shape)
+        vars(tangent)["__tensor_flatten__"] = lambda: ([], None)
+        return tangent
+
+    def __coerce_same_metadata_as_tangent__(self, rest: Any, kind: type | None = None) -> Tensor:
+        return self.matrix.dense()
+
     @classmethod
     @outside_graphs
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            return _FUNCTIONS.get(func, func)(*args, **kwargs or {})
+            return FUNCTIONS.get(func, func)(*args, **kwargs or {})
 
     @classmethod
     @outside_graphs
@@ -57,14 +85,17 @@ class Sparse24Tensor(Tensor):
         # A backward pass cannot call `to_dense`, and optimisers need a leaf's gradient dense.
         if not (func in _STORING and node.name() == "torch::autograd::AccumulateGrad"):
             with contextlib.suppress(NotImplementedError, ValueError):
-                return _sparsely(func, args, kwargs)
+                result = _sparsely(func, args, kwargs)
+                # This may be the gradient of a graph's dense input, which must not be sparse.
+                leaves = func is aten.mul.Tensor and type(result.matrix.forms[0]) in TRACED
+                return dense(result) if leaves else result
         args, kwargs = tree_map_only(Sparse24Tensor, _dense_twin, (args, kwargs))
         return func(*args, **kwargs)
 
 
 def _sparsely(func: Any, args: Any, kwargs: Any) -> Any:
-    if func in _OPERATORS:
-        return _OPERATORS[func](*args, **kwargs)
+    if operator := OPERATORS.get(func):
+        return operator(*args, **kwargs)
     # Inference mode skips the step that takes composite operators apart.
     if (result := func.decompose(*args, **kwargs)) is NotImplemented:
         raise NotImplementedError(f"a Sparse24Tensor does not support {func}: call .to_dense() first")
@@ -82,12 +113,16 @@ def wrapped(held: Operand) -> Tensor:
 
 
 def operand(tensor: Tensor) -> Operand:
-    return tensor.matrix if isinstance(tensor, Sparse24Tensor) else tensor.resolve_neg()
+    return tensor.matrix if isinstance(tensor, Sparse24Tensor) else _resolved(tensor)
 
 
 def dense(tensor: Tensor) -> Tensor:
     """It may share the tensor's memory."""
-    return tensor.matrix.dense() if isinstance(tensor, Sparse24Tensor) else tensor.resolve_neg()
+    return tensor.matrix.dense() if isinstance(tensor, Sparse24Tensor) else _resolved(tensor)
+
+
+def _resolved(tensor: Tensor) -> Tensor:
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
 
 
 class _ToDense(torch.autograd.Function):
@@ -101,177 +136,3 @@ class _ToDense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.ndim == 1:
-        return _linear(input, weight[None], bias).squeeze(-1)
-    if input.ndim != 2:
-        if bias is not None and bias.ndim > 1:
-            return _linear(input, weight).add_(bias)
-        rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
-        return _linear(rows, weight, bias).view(*input.shape[:-1], len(weight))
-    if (
-        not isinstance(weight, Sparse24Tensor)
-        or why_dense(weight.device, weight.dtype)
-        or input.shape[1] != weight.shape[1]
-    ):
-        return functional.linear(input, weight, bias)
-    # Transposing the dense operands saves a dispatch to Python.
-    if bias is None:
-        return torch.mm(weight, input.t()).t()
-    return torch.addmm(bias.unsqueeze(1) if bias.ndim == 1 else bias.t(), weight, input.t()).t()
-
-
-def _matmul(input: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
-    a, b = input, other
-    if out is not None:
-        raise NotImplementedError("a product with a Sparse24Tensor takes no out")
-    if not (a.ndim and b.ndim):
-        raise ValueError("a Sparse24Tensor has no matrix product with a scalar: use *")
-    if a.ndim == b.ndim == 2:
-        return torch.mm(a, b)
-    if isinstance(b, Sparse24Tensor):
-        return _linear(a, b.t())
-    return _linear(b, a) if b.ndim == 1 else _linear(b.mT, a).mT
-
-
-def _checked_product(a: Operand, b: Operand, bias: Tensor | None) -> Tensor:
-    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
-        raise ValueError(f"matrices of the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
-    for name, other in (("the other matrix", b), ("the bias", bias)):
-        if other is not None and (other.dtype != a.dtype or other.device != a.device):
-            raise ValueError(
-                f"one matrix is {a.dtype} on {a.device}, and {name} {other.dtype} on {other.device}"
-            )
-    return product(a, b, bias)
-
-
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    if beta == alpha == 1:
-        return _checked_product(operand(a), operand(b), dense(bias))
-    result = _checked_product(operand(a), operand(b), None).mul_(alpha)
-    return result.add_(dense(bias), alpha=beta) if beta else result
-
-
-def _pointwise(operator: Any, *args: Any, **kwargs: Any) -> Sparse24Tensor:
-    """A dense operand is given the pattern first. The operator's tensors come before its scalars."""
-    first = next(arg for arg in args if isinstance(arg, Sparse24Tensor)).matrix
-    tensors = [arg for arg in args if isinstance(arg, Tensor) and arg.ndim]
-    matrices = [_with_pattern_of(first, tensor) for tensor in tensors]
-
-    def of_values(*values: Tensor, **out: Tensor) -> Tensor:
-        each = iter(values)
-        given = [next(each) if isinstance(arg, Tensor) and arg.ndim else arg for arg in args]
-        if out and "grad_input" in operator.overloads():
-            return cast(Tensor, operator(*given, **kwargs, grad_input=out["out"]))
-        return cast(Tensor, operator(*given, **kwargs, **out))
-
-    return Sparse24Tensor(matrix.mapped(of_values, matrices))
-
-
-def _with_pattern_of(first: Matrix, tensor: Tensor) -> Matrix:
-    if (tensor.dtype, tensor.device) != (first.dtype, first.device):
-        raise ValueError(
-            f"one operand is {first.dtype} on {first.device}, and another {tensor.dtype} on {tensor.device}"
-        )
-    if not isinstance(tensor, Sparse24Tensor):
-        sides = zip(tensor.shape[::-1], first.shape[::-1], strict=False)
-        if tensor.ndim > 2 or any(side not in (1, own) for side, own in sides):
-            raise ValueError(
-                f"an operand of the shape {list(tensor.shape)} does not broadcast to the Sparse24Tensor's "
-                f"{list(first.shape)}: call .to_dense() first"
-            )
-        return matrix.under(first.pattern, tensor.resolve_neg().expand(first.shape), len(first.forms) == 2)
-    if not tensor.matrix.pattern.same_as(first.pattern):
-        raise ValueError("the operands have different patterns: use sparsify24_like, or .to_dense()")
-    return tensor.matrix
-
-
-def _add(a: Any, b: Any, alpha: float = 1) -> Tensor:
-    if isinstance(a, Sparse24Tensor) and isinstance(b, Sparse24Tensor):
-        return _pointwise(aten.add, a, b, alpha=alpha)
-    return torch.add(*(dense(one) if isinstance(one, Tensor) else one for one in (a, b)), alpha=alpha)
-
-
-def _add_into(target: Tensor, other: Tensor, alpha: float = 1) -> Tensor:
-    if isinstance(target, Sparse24Tensor):
-        raise NotImplementedError("a Sparse24Tensor cannot be changed in place")
-    return target.add_(dense(other), alpha=alpha)
-
-
-def _sum(tensor: Sparse24Tensor, dims: list[int] | None = None, keep: bool = False, **dtype: Any) -> Tensor:
-    """A bias's gradient is a product with ones, which reads the compressed form."""
-    held = tensor.matrix
-    if dims is None or dims != [0] or dtype.get("dtype"):
-        return held.dense().sum(dims, keep, **dtype)
-    sums = product(held.forms[0].new_ones(8, held.shape[0]), held)
-    return (sums[:1] if keep else sums[0]).clone(memory_format=torch.contiguous_format)
-
-
-def _view(tensor: Sparse24Tensor, shape: Sequence[int]) -> Sparse24Tensor:
-    if torch.empty(tensor.shape, device="meta").view(shape).shape != tensor.shape:
-        raise NotImplementedError(
-            f"a Sparse24Tensor cannot take the shape {list(shape)}: call .to_dense() first"
-        )
-    return Sparse24Tensor(tensor.matrix)
-
-
-def _transpose(tensor: Sparse24Tensor, first: int = 0, second: int = 1) -> Sparse24Tensor:
-    if not (-2 <= first < 2 and -2 <= second < 2):
-        raise IndexError(f"a matrix has no dimensions {first} and {second} to exchange")
-    return Sparse24Tensor(tensor.matrix if first % 2 == second % 2 else tensor.matrix.t())
-
-
-def _permute(tensor: Sparse24Tensor, dims: Sequence[int]) -> Sparse24Tensor:
-    if sorted(dim + 2 * (dim < 0) for dim in dims) != [0, 1]:
-        raise ValueError(f"dims must name each of a matrix's two dimensions once, not {list(dims)}")
-    return _transpose(tensor, 0, dims[0])
-
-
-def _set_data(tensor: Sparse24Tensor, other: Tensor) -> None:
-    """torch replaces only the shape, dtype and device. `Module.to` converts a parameter this way."""
-    if not isinstance(other, Sparse24Tensor):
-        raise TypeError("the data of a Sparse24Tensor must be a Sparse24Tensor: use sparsify24 on it")
-    tensor.data, tensor.matrix = other, other.matrix
-
-
-def _copy(tensor: Sparse24Tensor, dtype: Any = None, device: Any = None, **layout: Any) -> Sparse24Tensor:
-    held, dtype = tensor.matrix, dtype or tensor.dtype
-    if dtype not in matrix.DTYPES:
-        raise TypeError(f"a Sparse24Tensor cannot be {dtype}: call .to_dense() first")
-    pattern = held.pattern._replace(masks=held.pattern.masks.to(device))
-    if dtype == held.dtype:
-        return Sparse24Tensor(Matrix(pattern, [form.to(device, copy=True) for form in held.forms]))
-    return Sparse24Tensor(matrix.under(pattern, held.dense().to(device, dtype), both=True))
-
-
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    torch._C.TensorBase.__dict__["data"].__set__: _set_data,
-    functional.linear: _linear,
-    torch.matmul: _matmul,
-    Tensor.matmul: _matmul,
-    Tensor.__matmul__: _matmul,
-}
-# How autograd takes over a leaf's first gradient.
-_STORING = aten.detach.default, aten.clone.default
-_POINTWISE = (
-    *(aten.relu.default, aten.gelu.default, aten.silu.default, aten.mul.Tensor, aten.mul.Scalar),
-    *(aten.threshold_backward.default, aten.gelu_backward.default, aten.silu_backward.default),
-)
-_OPERATORS: dict[Any, Callable[..., Tensor]] = {
-    aten.mm.default: lambda a, b: _checked_product(operand(a), operand(b), None),
-    aten.addmm.default: _addmm,
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.permute.default: _permute,
-    aten.detach.default: lambda tensor: Sparse24Tensor(tensor.matrix),
-    aten.view.default: _view,
-    aten.clone.default: _copy,
-    aten._to_copy.default: _copy,
-    aten.add.Tensor: _add,
-    aten.add_.Tensor: _add_into,
-    aten.sum.default: _sum,
-    aten.sum.dim_IntList: _sum,
-    **{one: functools.partial(_pointwise, one.overloadpacket) for one in _POINTWISE},
-}

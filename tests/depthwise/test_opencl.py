@@ -128,7 +128,7 @@ def test_an_empty_input_gives_what_its_padding_does(convolve, layout, size):
     [
         ({"weight": torch.ones(3, 1, 3, 3)}, "x has 8 channels, but weight has 3"),
         ({"weight": torch.ones(8, 1, 3, 3, dtype=HALF)}, "weight must be torch.float32"),
-        ({"shift": torch.ones(7)}, r"shift must have the shape \[8\]"),
+        ({"shift": torch.ones(7)}, "shift must have one entry for each of the 8 output channels"),
         ({"padding": 2**15}, "elements, and on this OpenCL device the limit is"),
     ],
 )

@@ -10,6 +10,8 @@ import struct
 import torch
 
 from ops.backend import cuda as backend
+from ops.backend import driver
+from tests.emulator import hopper
 from tests.emulator.machine import Machine, Memory, parse
 
 CAPABILITY = (9, 0)
@@ -22,7 +24,7 @@ def compiled(kernel, capability):
 
 @functools.cache
 def _program(kernel):
-    return parse(compiled(kernel, CAPABILITY).ptx)
+    return parse(compiled(kernel, CAPABILITY).ptx, kernel.pool_bytes)
 
 
 def install(monkeypatch, multiprocessors=1):
@@ -36,12 +38,15 @@ def install(monkeypatch, multiprocessors=1):
     def on(kernel, device, blocks, *last_fields):
         def launch(*fields):
             launched.append(kernel.name)
-            arguments = struct.pack(kernel._codes, *fields, *last_fields)
-            Machine(_program(kernel), memory, blocks, kernel._threads, arguments).run()
+            given = *fields, *last_fields
+            arguments = struct.pack("".join(kernel._codes), *given)
+            maps = [one for one in given if isinstance(one, bytes)]
+            Machine(_program(kernel), memory, blocks, kernel._threads, arguments, maps).run()
 
         return launch
 
     monkeypatch.setattr(torch.Tensor, "data_ptr", recorded_data_ptr)
+    monkeypatch.setattr(driver, "tensor_map", hopper.tensor_map)
     monkeypatch.setattr(backend.Kernel, "on", on)
     monkeypatch.setattr(backend, "multiprocessors", lambda device: multiprocessors)
     return launched

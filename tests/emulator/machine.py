@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ops.backend.layout import POOL
 from tests.emulator import arithmetic
 from tests.emulator.arithmetic import KINDS, as_bits, as_kind
+from tests.emulator.hopper import WARP, Hopper
 
-WARP = 32
 DONE = 2**31
 
 
@@ -25,12 +26,13 @@ class Program(NamedTuple):
     labels: dict[str, int]
     shared: dict[str, int]  # the address of each array
     shared_bytes: int
+    cluster: int
 
 
-def parse(ptx):
+def parse(ptx, pool_bytes=0):
     body = re.sub(r"//.*", "", ptx)
     body = body[body.index("{", body.index(".entry")) :]
-    instructions, labels, shared, size = [], {}, {}, 0
+    instructions, labels, shared, size = [], {}, {POOL: 0}, pool_bytes
     for alignment, name, length in re.findall(r"\.shared \.align (\d+) \.b8 (\S+)\[(\d+)\]", ptx):
         shared[name] = -(-size // int(alignment)) * int(alignment)
         size = shared[name] + int(length)
@@ -41,10 +43,11 @@ def parse(ptx):
             negated, guard, opcode, rest = re.match(r"(?:@(!?)(\S+)\s+)?(\S+)(.*)", text, re.DOTALL).groups()
             operands = [
                 re.findall(r"[^\s,{}]+", one) if one.startswith("{") else one
-                for one in re.findall(r"\{.*?\}|[^\s,]+", rest)
+                for one in re.findall(r"\{.*?\}|[^\s,]+", re.sub(r"\[(\w+), (\{.*?\})\]", r"\1, \2", rest))
             ]
             instructions.append(Instruction(guard, bool(negated), opcode.split("."), operands))
-    return Program(instructions, labels, shared, size)
+    cluster = re.search(r"\.reqnctapercluster (\d+)", ptx)
+    return Program(instructions, labels, shared, size, int(cluster[1]) if cluster else 1)
 
 
 class Memory:
@@ -70,9 +73,11 @@ class Memory:
         raise AssertionError(f"out of bounds: {low:#x} to {high:#x}")
 
 
-class Machine:
-    def __init__(self, program, memory, blocks, threads, arguments):
+class Machine(Hopper):
+    def __init__(self, program, memory, blocks, threads, arguments, maps=()):
         assert blocks > 0
+        assert not blocks % program.cluster
+        super().__init__(maps)
         self._program, self._memory, self._threads = program, memory, threads
         self._arguments = np.frombuffer(arguments, np.uint64)
         self._count = blocks * threads
@@ -82,20 +87,31 @@ class Machine:
 
     def run(self):
         """The threads that are furthest behind go first, so that those that have parted meet again."""
-        places, waiting = np.zeros(self._count, np.int64), np.zeros(self._count, bool)
+        places, (waiting, polling) = np.zeros(self._count, np.int64), np.zeros((2, self._count), bool)
         stops = set(self._program.labels.values())
         with np.errstate(all="ignore"):
             while (place := int(np.where(waiting, DONE, places).min())) < DONE:
-                here, opcode = places == place, self._program.instructions[place].words[0]
-                if opcode in ("shfl", "bar"):
-                    size, present = (
-                        (WARP, here) if opcode == "shfl" else (self._threads, here | (places == DONE))
-                    )
+                here, instruction = places == place, self._program.instructions[place]
+                if size := self._company(instruction.words):
+                    present = here if size == WARP else here | (places == DONE)
                     ready = here & present.reshape(-1, size).all(1).repeat(size)
                     waiting[here], here = ~ready[here], ready
+                elif "try_wait" in instruction.words:
+                    ready = here.copy()
+                    ready[here] = self._has_passed(instruction.operands, np.flatnonzero(here))
+                    waiting[here], polling[here], here = ~ready[here], ~ready[here], ready
                 if here.any():
                     self._run_until_a_stop(place, np.flatnonzero(here), places, stops)
+                    if self._a_phase_ended():
+                        waiting &= ~polling
+                        polling[:] = False
         assert not waiting.any(), "some threads never reach a shuffle or a barrier"
+
+    def _company(self, words):
+        """How many threads must reach the instruction together."""
+        if words[0] in ("shfl", "movmatrix") or words[:2] == ["wgmma", "fence"]:
+            return WARP
+        return {"bar": self._threads, "barrier": self._threads * self._program.cluster}.get(words[0])
 
     def _run_until_a_stop(self, place, threads, places, stops):
         while True:
@@ -108,7 +124,8 @@ class Machine:
                 return
             if len(active):
                 getattr(self, f"_{words[0]}", self._compute)(words, operands, active)
-            if place in stops or self._program.instructions[place].words[0] in ("shfl", "bar"):
+            words = self._program.instructions[place].words
+            if place in stops or self._company(words) or "try_wait" in words:
                 places[threads] = place
                 return
 
@@ -141,7 +158,9 @@ class Machine:
 
     def _mov(self, words, operands, threads):
         target, source = operands
-        if isinstance(source, list):
+        if target == "map":
+            self._map = int(source.rpartition("_")[2])
+        elif isinstance(source, list):
             parts = [self._get(one, f"b{int(words[1][1:]) // len(source)}", threads) for one in source]
             self._set(target, np.stack(parts, 1).view(KINDS[words[1]])[:, 0], threads)
         elif isinstance(target, list):
@@ -194,6 +213,8 @@ class Machine:
 
     def _bar(self, words, operands, threads):
         """`run` has done the waiting."""
+
+    _barrier = _fence = _bar
 
     def _shfl(self, words, operands, threads):
         (target, _, exists), lanes = operands[0].partition("|"), threads % WARP

@@ -1,20 +1,17 @@
 """The public module and the checks of its tables."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from ops.backend.checks import dense, integer, listed, one_of
 from ops.embeddings.bags import layout
-from ops.embeddings.bags.layout import MOST_ROWS, WEIGHT_BITS, Table
+from ops.embeddings.bags.layout import MOST_ROWS, TYPE_NAMES, WEIGHT_BITS, Table
 from ops.embeddings.bags.lookup import Options, look_up
+from ops.embeddings.bags.rows import as_rows
 from ops.embeddings.quantize.layout import DTYPES, MOST_DIM
-
-_TYPE_NAMES = {bits: name for name, bits in WEIGHT_BITS.items()}
-# Rows that `from_float` converts at a time, which bounds its temporary memory.
-_CONVERTED_ROWS = 1 << 14
 
 
 class TableBatchedEmbeddingBag(torch.nn.Module):
@@ -72,17 +69,8 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
     @classmethod
     def from_float(cls, weights: Sequence[Tensor], weight_types: Sequence[str] | str, **options: Any) -> Self:
         """Quantises each `[rows, dim]` matrix of `weights` row by row. `options` are the constructor's."""
-        tables = []
-        for number, (matrix, bits) in enumerate(zip(weights, _bits(weight_types, len(weights)), strict=True)):
-            name = f"weights[{number}]"
-            with torch.no_grad():
-                if dense(name, matrix, (*DTYPES, torch.float64)).ndim != 2 or not matrix.numel():
-                    raise ValueError(
-                        f"{name} must be a matrix that is not empty, not of shape {list(matrix.shape)}"
-                    )
-                tables.append(
-                    torch.cat([_as_rows(name, some, bits) for some in matrix.split(_CONVERTED_ROWS)])
-                )
+        each = enumerate(zip(weights, _bits(weight_types, len(weights)), strict=True))
+        tables = [as_rows(f"weights[{number}]", matrix, bits) for number, (matrix, bits) in each]
         return cls(tables, [matrix.shape[1] for matrix in weights], weight_types, **options)
 
     @property
@@ -102,7 +90,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
 
     @property
     def weight_types(self) -> list[str]:
-        return [_TYPE_NAMES[table.bits] for table in self._options.tables]
+        return [TYPE_NAMES[table.bits] for table in self._options.tables]
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Bag `t * batch + b` is table `t`'s for sample `b`, whose row has the tables side by side."""
@@ -111,6 +99,9 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
         return look_up(
             tensors if per_sample_weights is None else (*tensors, per_sample_weights), (self._options,)
         )
+
+    if TYPE_CHECKING:  # a module's call is untyped
+        __call__ = forward
 
     def extra_repr(self) -> str:
         options = self._options
@@ -168,30 +159,8 @@ def _describe(tables: Sequence[Tensor], dims: Sequence[int], bits: list[int]) ->
             raise ValueError(f"dims[{number}] may be at most {MOST_DIM}, not {table.dim}")
         if given.shape[1] < table.used_bytes:
             raise ValueError(
-                f"{name} has {given.shape[1]} bytes in a row, but {table.dim} {_TYPE_NAMES[table.bits]} "
+                f"{name} has {given.shape[1]} bytes in a row, but {table.dim} {TYPE_NAMES[table.bits]} "
                 f"weights need {table.used_bytes}"
             )
         described.append(table)
     return tuple(described)
-
-
-def _as_rows(name: str, matrix: Tensor, bits: int) -> Tensor:
-    """FBGEMM's N-bit rule, with the scale and bias moved to the front."""
-    values = matrix.float()
-    if bits > 8:
-        stored = values.to(torch.float16 if bits == 16 else torch.float32)
-    else:
-        bias, top = values.amin(1, keepdim=True).half(), values.new_full([1], 2**bits - 1)
-        scale = ((values.amax(1, keepdim=True) - bias) / top).half()
-        stored = torch.cat([scale.masked_fill(scale == 0, 1), bias], 1)
-    if not stored.isfinite().all():
-        raise ValueError(f"{name} has values that are not finite, or are too large for {_TYPE_NAMES[bits]}")
-    if bits > 8:
-        return stored.flatten().clone().view(torch.uint8).view(len(matrix), -1)
-    codes = (
-        ((values - bias) * stored[:, :1].float().reciprocal()).round().clamp(0, 2**bits - 1).to(torch.uint8)
-    )
-    each = 8 // bits
-    codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % each)).unflatten(1, (-1, each))
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
-    return torch.cat([stored.view(torch.uint8), (codes << shifts).sum(2, dtype=torch.uint8)], 1)

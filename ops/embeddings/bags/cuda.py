@@ -27,7 +27,16 @@ from ops.backend.vectors import (
     unpack,
     unpack_subnormal,
 )
-from ops.backend.warp import WARP, from_lane, group_extremes, lane_index, running_max, settled, shared_array
+from ops.backend.warp import (
+    WARP,
+    from_lane,
+    group_extremes,
+    lane_index,
+    running_max,
+    settled,
+    shared_array,
+    thread_index,
+)
 from ops.embeddings.bags.arithmetic import (
     PRUNED,
     Form,
@@ -45,7 +54,7 @@ from ops.embeddings.bags.arithmetic import (
 )
 from ops.embeddings.bags.layout import BLOCK_THREADS, HEADER_BYTES, Group, Table, chunk_bytes, header_bytes
 from ops.embeddings.quantize.arithmetic import codes_of, halves_in, scaling
-from ops.embeddings.quantize.cuda import (
+from ops.embeddings.quantize.pieces import (
     PIECE,
     code_alignment,
     finish_slice,
@@ -263,5 +272,5 @@ def _repair(offsets: torch.dtype) -> Definition:
 @helper
 def _span(task: Repair, spans: Spans) -> tuple[int, int, int]:
     """This warp's number, this lane's first offset, and the end of the span."""
-    warp = (int64(cuda.blockIdx.x) * REPAIR_THREADS + cuda.threadIdx.x) >> 5
+    warp = thread_index(REPAIR_THREADS) >> 5
     return warp, warp * spans.span + lane_index(), min((warp + 1) * spans.span, task.bags + 1)

@@ -12,6 +12,7 @@ from ops.embeddings.quantize.layout import packed_bytes
 
 # The bits of a weight. Up to 8, a row is a float16 scale, a float16 bias, and codes.
 WEIGHT_BITS = {"int8": 8, "int4": 4, "int2": 2, "fp16": 16, "fp32": 32}
+TYPE_NAMES = {bits: name for name, bits in WEIGHT_BITS.items()}
 HEADER_BYTES = 4
 ROW_ALIGNMENT = 16
 TABLE_ALIGNMENT = 128

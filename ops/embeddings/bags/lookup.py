@@ -1,7 +1,8 @@
 """One call of the module: its argument checks, its bounds modes and its launches."""
 
-from dataclasses import dataclass
-from typing import NoReturn
+import json
+from dataclasses import dataclass, field
+from typing import NoReturn, Self, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from ops.embeddings.bags import layout
 from ops.embeddings.bags.layout import MOST_INDICES, Table
 from ops.embeddings.quantize.api import quantize_tables
 
+_INPUTS = ("indices", INDICES), ("offsets", INDICES), ("per_sample_weights", (torch.float32,))
+
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
 class Options:
@@ -20,6 +23,18 @@ class Options:
     output_dtype: torch.dtype
     output_bits: int  # 0 for floats
     bounds_check: str
+    # All the above. A graph passes it on in far less time than three integers for each table.
+    text: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        dtype = str(self.output_dtype).removeprefix("torch.")
+        fields = self.tables, self.pooling, dtype, self.output_bits, self.bounds_check
+        object.__setattr__(self, "text", json.dumps(fields))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        tables, pooling, dtype, *rest = json.loads(text)
+        return cls(tuple(Table(*table) for table in tables), pooling, getattr(torch, dtype), *rest)
 
     def fused_bits(self, device: torch.device) -> int:
         """The bits that the kernels themselves write. On a GPU they quantise only rows that fit a block."""
@@ -33,8 +48,7 @@ def _plan(tensors: tuple[Tensor, ...], options: Options) -> Plan[Tensor]:
     tables, device = options.tables, tensors[0].device
     kernels = kernels_for("ops.embeddings.bags", device)
     _check_buffers(tensors[0], tensors[1], tables)
-    names, dtypes = ("indices", "offsets", "per_sample_weights"), (INDICES, INDICES, (torch.float32,))
-    for name, tensor, allowed in zip(names, tensors[2:], dtypes, strict=False):
+    for (name, allowed), tensor in zip(_INPUTS, tensors[2:], strict=False):
         if dense(name, tensor, allowed).device != device:
             raise ValueError(f"{name} is on {tensor.device}, but the tables are on {device}")
         if tensor.ndim != 1:
@@ -97,8 +111,14 @@ def _plan(tensors: tuple[Tensor, ...], options: Options) -> Plan[Tensor]:
     return run
 
 
+def _traced(tensors: tuple[Tensor, ...], options: Options) -> Tensor:
+    """Checks what the operator's schema needs. The rest is checked when the graph runs."""
+    bags = [dense(name, one, allowed) for (name, allowed), one in zip(_INPUTS, tensors[2:], strict=False)]
+    return cast(Tensor, torch.ops.opsweep.look_up(tensors[0], tensors[1], bags, options.text))
+
+
 # Takes the module's weights and warning count, and the indices, offsets and any per-sample weights.
-look_up = planned(_plan, batched=[2, 3, 4])
+look_up = planned(_plan, batched=[2, 3, 4], traced=_traced)
 
 
 def _check_buffers(weights: Tensor, warnings: Tensor, tables: tuple[Table, ...]) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case, chosen
+from ops.backend.fbgemm import lacks
 from ops.embeddings.bags import bench
 from ops.embeddings.bags.layout import WEIGHT_BITS, Table, header_bytes
-from ops.embeddings.peers import lacks
 
 _OUTPUTS = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16", torch.uint8: "INT8"}
 _MOST_CUDA_ROW_BYTES = {2: 1024, 4: 2048, 8: 4096, 16: 8192, 32: 8192}

@@ -1,1 +1,3 @@
 """Gathering pooled embeddings on one device."""
+
+from ops.embeddings.merge import registered  # noqa: F401

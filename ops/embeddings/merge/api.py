@@ -1,13 +1,15 @@
 """The public functions and their argument checks."""
 
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from ops.backend.checks import dense, integer, listed, one_of
-from ops.embeddings.merge.transfer import Transfer, deliver
+from ops.backend.graphs import TRACED, Result, as_one_node
+from ops.embeddings.merge import transfer
 
 Device: TypeAlias = torch.device | str | int
 Streams: TypeAlias = Sequence[torch.cuda.Stream | None] | None
@@ -27,6 +29,8 @@ def merge_pooled_embeddings(
     stream on which it is ready. The result is ready on the target's current stream. The host waits only if
     the target is the CPU, or a source is in pageable memory.
     """
+    if is_dynamo_compiling():
+        return _traced(_merge_node, streams, pooled_embeddings, uncat_dim_size, target_device, cat_dim)
     target, cat_dim = _target(target_device), one_of("cat_dim", cat_dim, (0, 1))
     streams = _checked("pooled_embeddings", pooled_embeddings, streams)
     if not streams:
@@ -42,25 +46,33 @@ def merge_pooled_embeddings(
             )
     if not any(streams) and all(part.device == target for part in pooled_embeddings):
         return torch.cat(tuple(pooled_embeddings), cat_dim)
-
-    sizes = [part.shape[cat_dim] for part in pooled_embeddings]
-    shape = (uncat_dim_size, sum(sizes)) if cat_dim else (sum(sizes), uncat_dim_size)
-    merged = _empty(shape, dtype, target)
-    deliver(list(map(Transfer, pooled_embeddings, merged.split(sizes, cat_dim), streams)), target)
-    return merged
+    if type(pooled_embeddings[0]) in TRACED:
+        return cast(Tensor, torch.ops.opsweep.merge(pooled_embeddings, cat_dim, target))
+    return transfer.merged(pooled_embeddings, cat_dim, target, streams)
 
 
 def all_to_one_device(
     input_tensors: Sequence[Tensor], target_device: Device, *, streams: Streams = None
 ) -> list[Tensor]:
     """Brings tensors to `target_device` as `merge_pooled_embeddings` does. Those there are not copied."""
+    if is_dynamo_compiling():
+        return _traced(_move_node, streams, input_tensors, target_device)
     target, streams = _target(target_device), _checked("input_tensors", input_tensors, streams)
-    arrived = [
-        given if given.device == target else _empty(given.shape, given.dtype, target)
-        for given in input_tensors
-    ]
-    deliver(list(map(Transfer, input_tensors, arrived, streams)), target)
-    return arrived
+    if not (input_tensors and type(input_tensors[0]) in TRACED):
+        return transfer.moved(input_tensors, target, streams)
+    away = [given for given in input_tensors if given.device != target]
+    arrived = iter(torch.ops.opsweep.move(away, target) if away else ())
+    return [given if given.device == target else next(arrived) for given in input_tensors]
+
+
+_merge_node, _move_node = as_one_node(merge_pooled_embeddings), as_one_node(all_to_one_device)
+
+
+def _traced(node: Callable[..., Result], streams: Streams, *args: Any) -> Result:
+    if streams is None:
+        return node(*args)
+    torch._dynamo.graph_break(msg="a graph cannot hold a call with `streams`: make it outside the graph")
+    return cast(Result, torch.compiler.disable(node)(*args, streams=streams))
 
 
 def _target(given: Device) -> torch.device:
@@ -84,15 +96,10 @@ def _checked(name: str, tensors: Sequence[Tensor], streams: Streams) -> Sequence
     if len(streams) != len(tensors):
         raise ValueError(f"streams has {len(streams)} entries for {len(tensors)} tensors")
     for number, (tensor, stream) in enumerate(zip(tensors, streams, strict=True)):
-        if not (dense(f"{name}[{number}]", tensor, None).is_cpu or tensor.is_cuda):
+        if not (dense(f"{name}[{number}]", tensor, None, traceable=True).is_cpu or tensor.is_cuda):
             raise ValueError(f"{name}[{number}] must be on the CPU or a GPU, not on {tensor.device}")
         if stream is not None and not (
             isinstance(stream, torch.cuda.Stream) and stream.device == tensor.device
         ):
             raise ValueError(f"streams[{number}] must be None or a stream of {tensor.device}, not {stream!r}")
     return streams
-
-
-def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory is pinned, so that GPUs can write to it at the same time."""
-    return torch.empty(tuple(shape), dtype=dtype, device=device, pin_memory=device.type == "cpu")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case
+from ops.backend.fbgemm import lacks, operator
 from ops.embeddings.bags import peers as bags_peers
 from ops.embeddings.merge import bench
 from ops.embeddings.merge.pipeline import Bags, Result, Route, Stages, compose
-from ops.embeddings.peers import lacks, operator
 from ops.embeddings.quantize import peers as quantize_peers
 
 

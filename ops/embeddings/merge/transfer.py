@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,29 @@ class Transfer(NamedTuple):
     source: Tensor
     place: Tensor  # contiguous, or a range of a matrix's columns; the source itself if it need not move
     stream: torch.cuda.Stream | None  # on which the source is ready
+
+
+def merged(
+    parts: Sequence[Tensor], axis: int, target: torch.device, streams: Sequence[torch.cuda.Stream | None]
+) -> Tensor:
+    sizes, shape = [part.shape[axis] for part in parts], list(parts[0].shape)
+    shape[axis] = sum(sizes)
+    result = _empty(shape, parts[0].dtype, target)
+    deliver(list(map(Transfer, parts, result.split(sizes, axis), streams)), target)
+    return result
+
+
+def moved(
+    tensors: Sequence[Tensor], target: torch.device, streams: Sequence[torch.cuda.Stream | None]
+) -> list[Tensor]:
+    arrived = [one if one.device == target else _empty(one.shape, one.dtype, target) for one in tensors]
+    deliver(list(map(Transfer, tensors, arrived, streams)), target)
+    return arrived
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory is pinned, so that GPUs can write to it at the same time."""
+    return torch.empty(tuple(shape), dtype=dtype, device=device, pin_memory=device.type == "cpu")
 
 
 def deliver(transfers: list[Transfer], target: torch.device) -> None:

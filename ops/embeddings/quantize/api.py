@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch import Tensor
 from ops.backend.checks import dense, integer, kernels_for, listed, one_of
 from ops.backend.plans import MOST_BATCHES, Plan, allocator, planned
 from ops.embeddings.quantize.layout import BITS, DTYPES, MOST_DIM, packed_bytes, starts, trailer_bytes
+
+# None stands for one table, as wide as the rows.
+Dims = tuple[int, ...] | None
 
 
 def quantize_rowwise(x: Tensor, bits: int = 8) -> Tensor:
@@ -45,19 +49,43 @@ def _as_tuple(dims: Iterable[int]) -> tuple[int, ...]:
     return tuple(dims if type(dims) in (list, tuple) else listed("dims", dims))
 
 
-def _plan_quantize(tensors: tuple[Tensor], dims: tuple[int, ...] | None, bits: int) -> Plan[Tensor]:
+def _plan_quantize(tensors: tuple[Tensor], dims: Dims, bits: int) -> Plan[Tensor]:
     x, bits = dense("x", tensors[0], DTYPES), one_of("bits", bits, BITS)
+    dims, width = _packed_sizes(x, dims, bits)
+    return _plan(x, dims, bits, torch.uint8, width)
+
+
+def _plan_dequantize(
+    tensors: tuple[Tensor], dims: Dims, bits: int, dtype: torch.dtype, dim: int | None
+) -> Plan[Tensor]:
+    packed, bits = dense("packed", tensors[0], (torch.uint8,)), one_of("bits", bits, BITS)
+    dims = _restored_dims(packed, dims, bits, dim)
+    return _plan(packed, dims, bits, one_of("dtype", dtype, DTYPES), sum(dims))
+
+
+def _traced_quantize(tensors: tuple[Tensor], dims: Dims, bits: int) -> Tensor:
+    x, bits = dense("x", tensors[0], DTYPES), one_of("bits", bits, BITS)
+    return cast(Tensor, torch.ops.opsweep.quantize(x, dims and _checked(dims), bits))
+
+
+def _traced_dequantize(
+    tensors: tuple[Tensor], dims: Dims, bits: int, dtype: torch.dtype, dim: int | None
+) -> Tensor:
+    packed, bits = dense("packed", tensors[0], (torch.uint8,)), one_of("bits", bits, BITS)
+    dtype, dim = one_of("dtype", dtype, DTYPES), None if dim is None else integer("dim", dim, 0)
+    return cast(Tensor, torch.ops.opsweep.dequantize(packed, dims and _checked(dims), bits, dtype, dim))
+
+
+def _packed_sizes(x: Tensor, dims: Dims, bits: int) -> tuple[tuple[int, ...], int]:
+    """The tables' dimensions, and the bytes of a row."""
     width = _width("x", x)
     dims = (width,) if dims is None else _checked(dims)
     if sum(dims) != width:
         raise ValueError(f"dims add up to {sum(dims)}, but x has {width} columns")
-    return _plan(x, dims, bits, torch.uint8, sum(packed_bytes(dim, bits) for dim in dims))
+    return dims, sum(packed_bytes(dim, bits) for dim in dims)
 
 
-def _plan_dequantize(
-    tensors: tuple[Tensor], dims: tuple[int, ...] | None, bits: int, dtype: torch.dtype, dim: int | None
-) -> Plan[Tensor]:
-    packed, bits = dense("packed", tensors[0], (torch.uint8,)), one_of("bits", bits, BITS)
+def _restored_dims(packed: Tensor, dims: Dims, bits: int, dim: int | None) -> tuple[int, ...]:
     width = _width("packed", packed)
     if dims is not None:
         dims, source = _checked(dims), "these dims need"
@@ -67,7 +95,7 @@ def _plan_dequantize(
         dims, source = (max(width - trailer_bytes(bits), 0) * 8 // bits,), "the nearest whole row has"
     if (needed := sum(packed_bytes(dim, bits) for dim in dims)) != width:
         raise ValueError(f"packed has {width} bytes in a row, but at {bits} bits {source} {needed}")
-    return _plan(packed, dims, bits, one_of("dtype", dtype, DTYPES), sum(dims))
+    return dims
 
 
 def _width(name: str, tensor: Tensor) -> int:
@@ -121,6 +149,5 @@ def _plan(given: Tensor, dims: tuple[int, ...], bits: int, dtype: torch.dtype, w
     return on_rows if direct else on_any
 
 
-_quantize, _dequantize = (
-    planned(make, batched=[0], strided=True) for make in (_plan_quantize, _plan_dequantize)
-)
+_quantize = planned(_plan_quantize, batched=[0], strided=True, traced=_traced_quantize)
+_dequantize = planned(_plan_dequantize, batched=[0], strided=True, traced=_traced_dequantize)

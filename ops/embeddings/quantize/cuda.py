@@ -12,13 +12,10 @@ import torch
 from numba import cuda, int64, uint32
 
 from ops.backend import cuda as backend
-from ops.backend.layout import Definition, Pointer, helper, record, specialised
+from ops.backend.layout import Definition, Pointer, helper, record
 from ops.backend.memory import array_like
-from ops.backend.raw import read, read_once, read_part, write, write_part
+from ops.backend.raw import read
 from ops.backend.vectors import (
-    decode,
-    encode,
-    first_lanes,
     greater,
     least,
     lesser,
@@ -27,23 +24,29 @@ from ops.backend.vectors import (
     splat,
     unpack,
 )
-from ops.backend.warp import WARP, group_extremes, settled
+from ops.backend.warp import WARP, group_extremes, settled, thread_index
 from ops.embeddings.quantize.arithmetic import (
     Form,
     Problem,
     Settings,
-    code_bytes,
     codes_of,
     locate,
     problem_type,
     read_trailer,
     scaling,
-    write_trailer,
+)
+from ops.embeddings.quantize.pieces import (
+    PIECE,
+    code_alignment,
+    finish_slice,
+    pieces_in,
+    read_piece,
+    write_codes,
+    write_piece,
 )
 
 THREADS = 128
 BLOCKS_PER_SM = 4
-PIECE = 4
 # Pieces that a lane has in flight, and keeps in registers.
 HELD = 5
 
@@ -71,11 +74,6 @@ def launcher(
     return kernel.on(device.index, -(-(slices << log_lanes) // THREADS), slices, *settings, log_lanes)
 
 
-def code_alignment(bits: int) -> int:
-    """That of every slice's codes and trailer, where all dimensions are multiples of PIECE."""
-    return 4 if bits == 8 else 2
-
-
 @backend.kernel(THREADS, BLOCKS_PER_SM)
 def _quantize(dtype: torch.dtype, bits: int, aligned: bool) -> Definition:
     float_alignment = PIECE * dtype.itemsize if aligned else 1
@@ -90,7 +88,7 @@ def _quantize(dtype: torch.dtype, bits: int, aligned: bool) -> Definition:
         if dim:
             # Reading the last piece again, in place of a branch, keeps all the loads in flight.
             for k in range(HELD):
-                held[k] = _read_piece(
+                held[k] = read_piece(
                     floats, min(uint32(first + k * lanes), uint32(pieces - 1)), dim, float_alignment
                 )
             low, high = lesser(held[0], math.inf), greater(held[0], -math.inf)
@@ -98,7 +96,7 @@ def _quantize(dtype: torch.dtype, bits: int, aligned: bool) -> Definition:
                 low, high = lesser(held[k], low), greater(held[k], high)
         piece = uint32(first + HELD * lanes)
         while piece < pieces:
-            values = _read_piece(floats, piece, dim, float_alignment)
+            values = read_piece(floats, piece, dim, float_alignment)
             low, high, piece = lesser(values, low), greater(values, high), uint32(piece + lanes)
 
         lowest, highest = group_extremes(least(low), most(high), lanes)
@@ -109,7 +107,7 @@ def _quantize(dtype: torch.dtype, bits: int, aligned: bool) -> Definition:
                 write_codes(packed, uint32(first + k * lanes), dim, codes, bits, alignment)
         piece = uint32(first + HELD * lanes)
         while piece < pieces:
-            codes = codes_of(_read_piece(floats, piece, dim, float_alignment), bias, multiplier, bits)
+            codes = codes_of(read_piece(floats, piece, dim, float_alignment), bias, multiplier, bits)
             write_codes(packed, piece, dim, codes, bits, alignment)
             piece = uint32(piece + lanes)
         if not first:
@@ -148,51 +146,9 @@ def _restore(dtype: torch.dtype, bits: int, aligned: bool) -> Definition:
 @helper
 def _place(task: Problem, groups: Groups, floats: Pointer, packed: Pointer) -> Any:
     """This group's slice, this lane's first piece, and a group's lanes. Spare groups redo the last slice."""
-    thread, shift = int64(cuda.blockIdx.x) * THREADS + cuda.threadIdx.x, groups.log_lanes & 7
+    thread, shift = thread_index(THREADS), groups.log_lanes & 7
     index, tables = uint32(min(thread >> shift, task.slices - 1)), uint32(task.tables)
     row = uint32(index // tables) if tables > 1 else index
     floats, packed, dim = locate(task, floats, packed, int64(row), int64(uint32(index - row * tables)))
     lanes = uint32(1 << shift)
     return settled(floats), settled(packed), dim, uint32(cuda.threadIdx.x & (lanes - 1)), lanes
-
-
-@helper
-def pieces_in(dim: int) -> Any:
-    return uint32(uint32(dim + PIECE - 1) >> 2)
-
-
-@specialised
-def _read_piece(floats: Pointer, piece: int, dim: int, alignment: int) -> Any:
-    """An alignment of 1 does not even promise that the piece is whole: NaN pads it."""
-    at = int64(piece) * PIECE
-    if alignment > 1:
-        return decode(read_once(floats, at, PIECE), floats)
-    return first_lanes(decode(read_part(floats, at, PIECE, dim - at), floats), dim - at)
-
-
-@specialised
-def write_piece(floats: Pointer, piece: int, dim: int, values: Any, alignment: int) -> None:
-    at = int64(piece) * PIECE
-    if alignment > 1:
-        write(floats, at, encode(values, floats), alignment)
-    else:
-        write_part(floats, at, encode(values, floats), dim - at)
-
-
-@specialised
-def write_codes(packed: Pointer, piece: int, dim: int, codes: Any, bits: int, alignment: int) -> None:
-    at = int64(piece) * (bits >> 1)
-    if bits == 2:
-        write(packed, at, codes, 1)
-    elif bits == 8 and alignment == 1:
-        write_part(packed, at, codes, dim - at)
-    else:
-        write(packed, at, codes, alignment)
-
-
-@specialised
-def finish_slice(packed: Pointer, dim: int, trailer: int, bits: int, alignment: int) -> None:
-    """Writes what follows the last piece."""
-    if bits == 2 and pieces_in(dim) & 1:
-        packed[code_bytes(dim, bits) - 1] = 0
-    write_trailer(packed, dim, trailer, bits, alignment)

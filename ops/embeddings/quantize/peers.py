@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case, chosen
-from ops.embeddings.peers import DTYPE_CODES, lacks, operator
+from ops.backend.fbgemm import lacks, operator
 from ops.embeddings.quantize.bench import dims_of
 from ops.embeddings.quantize.layout import BITS, packed_bytes
+
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 5}
 
 Step = Callable[[Tensor], Tensor]
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ops.backend.checks import integer, real
 from ops.sparsity import matrix
 from ops.sparsity.linear import block, semi, walk
-from ops.sparsity.linear.formats import FORMATS
+from ops.sparsity.linear.formats import FORMATS, fallback
 from ops.sparsity.linear.stored import Unconvertible
 from ops.sparsity.linear.walk import Filter
 from ops.sparsity.linear.weight import SparseWeight
@@ -88,12 +88,8 @@ def sparsify_(model: nn.Module, config: object, filter_fn: Filter | None = None)
                     result.weight = weights.setdefault(id(old), (old, new))[1]  # tied layers stay tied
             if match.parent is not None:
                 setattr(match.parent, match.name.rpartition(".")[2], converted[module])
-        if any(new.dtype == torch.float32 and new.kind != "block" for _, new in weights.values()):
-            warnings.warn(
-                "this model is float32, so its 2:4 layers run as dense ones: "
-                "sparse tensor cores need half or bfloat16",
-                stacklevel=2,
-            )
+        if message := _warning([new for _, new in weights.values()]):
+            warnings.warn(message, stacklevel=2)
     return converted.get(model, model)
 
 
@@ -116,6 +112,16 @@ def prune_blocks_(
         empty = ranks >= norms.numel() - round(sparsity * norms.numel())
         rows, cols = (torch.arange(side, device=weight.device) // size for side in weight.shape)
         weight.masked_fill_(empty[rows][:, cols], 0)
+
+
+def _warning(weights: list[SparseWeight]) -> str | None:
+    if any(weight.dtype == torch.float32 and weight.kind != "block" for weight in weights):
+        return (
+            "this model is float32, so its 2:4 layers run as dense ones: "
+            "sparse tensor cores need half or bfloat16"
+        )
+    fallbacks = (fallback(weight.stored) for weight in weights if weight.is_cuda)
+    return next((f"this model has a layer that will be slow: {one}" for one in fallbacks if one), None)
 
 
 def _handler_of(config: object) -> Callable[[Any, Any], nn.Module]:

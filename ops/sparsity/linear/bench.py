@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ops.backend.case import Case
-from ops.sparsity.linear import api, reference
-from ops.sparsity.linear.formats import FORMATS
+from ops.sparsity.linear import api, formats, reference
 from ops.sparsity.linear.weight import SparseWeight
 
 
@@ -72,7 +71,7 @@ def our_metrics(case: Case) -> dict[str, Any]:
     x, *rest = inputs(case)
     layer, unpruned = _converted(case, *rest), reference.dense(x, *rest)
     weight = cast(SparseWeight, layer.weight)
-    fallback = FORMATS[weight.kind].fallback(case.device, case.dtype)
+    fallback = formats.fallback(weight.stored)
     error = float((layer(x) - unpruned).norm() / unpruned.norm()) if len(x) else 0.0
     sizes = {"weight_bytes": weight.stored_bytes, "dense_bytes": _dense_weight_bytes(case)}
     return {**sizes, "error": error, "notes": [fallback] if fallback else []}
@@ -80,7 +79,7 @@ def our_metrics(case: Case) -> dict[str, Any]:
 
 def _converted(case: Case, weight: Tensor, bias: Tensor, more: object = None) -> nn.Module:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "this model is float32")  # the row says so
+        warnings.filterwarnings("ignore", "this model ")  # the row says so
         return api.sparsify_(layer_of(more if isinstance(more, Tensor) else weight, bias), config_of(case))
 
 

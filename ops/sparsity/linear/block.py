@@ -30,7 +30,7 @@ def plan(stored: Stored) -> Plan:
     return [((count, size, size), stored.dtype), ((strips + 1,), torch.int64), ((count,), torch.int64)]
 
 
-def check_indices(stored: Stored) -> None:
+def check(stored: Stored) -> None:
     _, starts, columns = stored.parts
     inside = (columns >= 0) & (columns < -(-stored.shape[1] // stored.size))
     if starts[0] != 0 or starts[-1] != len(columns) or (starts.diff() < 0).any() or not inside.all():
@@ -53,4 +53,4 @@ def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
 
 
 def fallback(device: torch.device, dtype: torch.dtype) -> str | None:
-    return None if device.type == "cpu" else "on a GPU it falls back to making the dense weight at each call"
+    return None if device.type == "cpu" else "it falls back to making the dense weight at each call"

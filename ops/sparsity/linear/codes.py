@@ -18,7 +18,7 @@ def of_weight(pruned: Tensor, bits: int, size: int) -> tuple[Tensor, Tensor]:
 def of_input(x: Tensor) -> tuple[Tensor, Tensor]:
     """8 bits, with a scale for each row."""
     largest = x.abs().amax(1, keepdim=True) if x.shape[1] else x.new_zeros(len(x), 1)
-    scales = (largest / 127).clamp_(min=1e-5)
+    scales = _divided(largest, 127).clamp_(min=1e-5)
     if x.dtype == torch.float16:
         scales = scales.float()
     return (x * (1 / scales)).round_().clamp_(-127, 127).to(x.dtype), scales.float()
@@ -26,10 +26,15 @@ def of_input(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _quantized(runs: Tensor, steps: float, least: float) -> tuple[Tensor, Tensor]:
     largest = runs.abs().amax(2, keepdim=True)
-    scales = (largest / steps).clamp_(min=least)
+    scales = _divided(largest, steps).clamp_(min=least)
     codes, overflows = (runs * (1 / scales)).round_(), (1 / scales).isinf()
     if not overflows.any():
         return codes, scales.float()
     # In half, a tiny scale has no reciprocal, so its run is done in float32.
     wide_codes, wide_scales = _quantized(runs.float(), steps, least)
     return wide_codes.to(runs.dtype).where(overflows, codes), wide_scales.where(overflows, scales.float())
+
+
+def _divided(values: Tensor, divisor: float) -> Tensor:
+    """Given a Python number, torch on a GPU multiplies by its reciprocal, which rounds differently."""
+    return values / values.new_full((), divisor)

@@ -1,6 +1,7 @@
 """2:4 weights of 8 or 4 bits. The parts are the kept codes, their positions and the scales.
 
 The first two are laid out as in `ops.sparsity.layout`. A byte of int4 is one group, plus 8, low nibble first.
+The scales have a row for each run of inputs, and a column for each padded output.
 """
 
 import torch
@@ -34,6 +35,7 @@ def store(weight: Tensor, size: int) -> Stored:
     if size:
         low, high = (kept + _ZERO).view(torch.uint8).view(-1, 2).unbind(1)
         kept = low | high << 4
+    scales = functional.pad(scales, (0, 0, 0, padded(rows) - rows)).t().contiguous()
     return Stored("int4" if size else "int8", (rows, cols), weight.dtype, size, (kept, positions, scales))
 
 
@@ -41,7 +43,15 @@ def plan(stored: Stored) -> Plan:
     (rows, cols), size = stored.shape, stored.size
     groups = padded(rows) * padded(cols) // 4
     kept = ((groups,), torch.uint8) if size else ((2 * groups,), torch.int8)
-    return [kept, ((groups // 4,), torch.int16), ((rows, -(-cols // (size or max(cols, 1)))), torch.float32)]
+    return [
+        kept,
+        ((groups // 4,), torch.int16),
+        ((-(-cols // (size or max(cols, 1))), padded(rows)), torch.float32),
+    ]
+
+
+def check(stored: Stored) -> None:
+    semi.check_positions(stored.parts[1])
 
 
 def dense(stored: Stored) -> Tensor:
@@ -56,17 +66,19 @@ def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
     return semi.linear(x, _restored(stored, x.dtype), None if bias is None else bias.to(x.dtype)).to(dtype)
 
 
-def fallback(device: torch.device, dtype: torch.dtype) -> str | None:
-    return semi.fallback(device, dtype) or "it falls back to restoring a 2:4 weight of floats at each call"
+def fallback(device: torch.device, dtype: torch.dtype) -> str:
+    made = "the dense weight" if why_dense(device, dtype) else "a 2:4 weight of floats"
+    return f"it falls back to making {made} at each call"
 
 
 def _restored(stored: Stored, dtype: torch.dtype) -> Stored:
     (kept, positions, scales), (rows, cols) = stored.parts, stored.shape
+    scales = scales.t()
     if stored.size:
         kept = torch.stack([kept & 15, kept >> 4], 1).view(torch.int8) - _ZERO
         scales = scales.repeat_interleave(stored.size // 2, 1)[:, : padded(cols) // 2]
     values = kept.view(padded(rows), padded(cols) // 2).float()
-    values[:rows, : scales.shape[1] if stored.size else None].mul_(scales)  # the padding's codes are 0
+    values[:, : scales.shape[1] if stored.size else None].mul_(scales)  # the padding's codes are 0
     return semi.joined(_narrowed(values, dtype), positions, stored.shape)
 
 

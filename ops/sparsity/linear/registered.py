@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops.sparsity.linear.formats import FORMATS
+from ops.sparsity.linear.formats import FORMATS, linear
 from ops.sparsity.linear.stored import Stored
 
 
@@ -14,7 +14,7 @@ def sparse_linear(
     x: Tensor, bias: Tensor | None, parts: list[Tensor], kind: str, outputs: int, size: int
 ) -> Tensor:
     stored = Stored(kind, (outputs, x.shape[1]), x.dtype, size, tuple(parts))
-    return FORMATS[kind].linear(x, stored, bias).contiguous()
+    return linear(x, stored, bias).contiguous()
 
 
 @torch.library.custom_op("opsweep::sparse_weight_to_dense", mutates_args=())

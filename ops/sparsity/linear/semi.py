@@ -6,9 +6,9 @@ from torch.nn import functional
 
 from ops.sparsity import matrix
 from ops.sparsity.layout import ALGORITHMS, compressed_length, values_in
-from ops.sparsity.linear.stored import Plan, Stored, Unconvertible
+from ops.sparsity.linear.stored import Plan, Stored, Unconvertible, damaged
 from ops.sparsity.matrix import Matrix, Pattern
-from ops.sparsity.product import product, why_dense
+from ops.sparsity.product import abilities, product, why_dense
 
 LARGEST_IN_ROWS = ALGORITHMS["largest_abs_notranspose"]
 # A product in one direction reads no mask.
@@ -30,6 +30,18 @@ def plan(stored: Stored) -> Plan:
     return [((planes, compressed_length(*stored.shape)), stored.dtype if planes == 1 else torch.float16)]
 
 
+def check(stored: Stored) -> None:
+    for plane in stored.parts[0]:
+        check_positions(split(plane)[1])
+
+
+def check_positions(positions: Tensor) -> None:
+    """The tensor cores fault unless each group names two places, in order."""
+    pairs = positions.view(torch.uint8)
+    if any((pairs >> shift & 3 >= pairs >> shift + 2 & 3).any() for shift in (0, 4)):
+        raise damaged("it has a group whose positions are out of order")
+
+
 def dense(stored: Stored) -> Tensor:
     planes = [_matrix(plane, stored.shape).dense() for plane in stored.parts[0]]
     return planes[0] if len(planes) == 1 else torch.stack(planes, 2).view(stored.dtype)[:, :, 0]
@@ -41,9 +53,11 @@ def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
     return product(x, _matrix(stored.parts[0][0], stored.shape).t(), bias)
 
 
-def fallback(device: torch.device, dtype: torch.dtype) -> str | None:
-    reason = why_dense(device, dtype)
-    return reason and f"it falls back to making the dense weight at each call: {reason}"
+def fallback(device: torch.device, dtype: torch.dtype) -> str:
+    if why_dense(device, dtype):
+        return "it falls back to making the dense weight at each call"
+    again = "" if abilities(device).reads_our_layout else ", and to compressing the weight again at each call"
+    return f"it falls back to cuSPARSELt{again}"
 
 
 def compressed(weight: Tensor) -> Tensor:

@@ -60,7 +60,7 @@ def install(monkeypatch):
         ptx_of[cubin] = ptx
         return code(ptx, cubin, resources)
 
-    def load(cubin, name, device):
+    def load(cubin, name, device, pool_bytes):
         programs[len(programs) + 1] = parse(ptx_of[cubin])
         return ctypes.c_void_p(len(programs))
 

@@ -30,7 +30,7 @@ def converted(module, kind, config=None):
     elif kind == "block":
         sparsity.prune_blocks_(module, 0.5, (config or CONFIGS[kind]).blocksize)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "this model is float32")
+        warnings.filterwarnings("ignore", "this model ")
         return sparsity.sparsify_(module, config or CONFIGS[kind])
 
 

@@ -39,7 +39,7 @@ def test_int8_matches_torchao(file, device):
     layer = layer_of(stored := load(file, device))
     assert_same(quantized.pruned(layer.weight.detach()), stored["pruned"])
     weight, scales = converted(layer, "int8").weight, stored["w_scale"].float()[:, None]
-    assert_same(weight.scales, scales)
+    assert_same(weight.scales.t()[: len(scales)], scales)
     assert_same(weight.float().to_dense(), stored["w_q"] * scales)
     signed, scales = codes.of_input(stored["x"])
     assert_same([signed.to(torch.int8), scales[:, 0]], [stored["x_q"], stored["x_scale"]])
@@ -51,6 +51,6 @@ def test_int4_matches_torchao(file, device):
     layer = layer_of(stored := load(file, device))
     size, scales = stored["group_size"], stored["w_scale"].float()
     weight = converted(layer, "int4", sparsity.Int4SemiSparseConfig(size)).weight
-    assert_same(weight.scales, scales)
+    assert_same(weight.scales.t()[: len(scales)], scales)
     assert_same(weight.float().to_dense(), (stored["w_q"].float() - 8) * scales.repeat_interleave(size, 1))
     assert_near(layer(stored["x"]), stored["y"])

@@ -8,6 +8,9 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from ops import sparsity
 from ops.backend import cusparselt
@@ -37,14 +40,36 @@ def test_a_state_with_a_part_of_the_wrong_size_is_refused(kind):
 
 @pytest.mark.parametrize("part", ["starts", "columns"])
 @pytest.mark.parametrize("index", [-1, 1 << 40])
-def test_a_block_out_of_range_is_never_read(part, index):
-    sparse, state = converted(model(), "block"), converted(model(), "block").state_dict()
-    getattr(state["0.weight"], part)[1] = index
+def test_a_block_out_of_range_is_never_read(part, index, device):
+    sparse, state = (converted(model(device=device), "block") for _ in range(2))
+    getattr((state := state.state_dict())["0.weight"], part)[1] = index
     with pytest.raises(RuntimeError, match="out of range"):
         sparse.load_state_dict(state)
-    sparse.load_state_dict(state, assign=True)
-    with pytest.raises(ValueError, match="out of range"):
-        sparse(normal(5, 70))
+    sparse.load_state_dict(through_a_file(state), assign=True)
+    for use in (lambda: sparse(normal(5, 70, device=device)), sparse.bfloat16):
+        with pytest.raises(ValueError, match="out of range"):
+            use()
+
+
+@pytest.mark.parametrize(("kind", "part"), [("semi", "compressed"), ("int4", "positions")])
+def test_positions_that_would_fault_the_tensor_cores_do_not_load(kind, part):
+    state = converted(model(), kind).state_dict()
+    getattr(state["0.weight"], part)[..., -1] = 0
+    with pytest.raises(RuntimeError, match="positions are out of order"):
+        converted(model(), kind).load_state_dict(state)
+
+
+@each_kind
+def test_a_tangent_is_refused_and_never_dropped(kind):
+    layer, x = converted(model(), kind)[0], normal(5, 70)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        layer(forward_ad.make_dual(x, x))
+
+
+def test_wrapped_inputs_and_tracers_go_through_the_operator(device):
+    layer, x = converted(model(device=device).requires_grad_(False), "block")[0], normal(5, 70, device=device)
+    assert_same(layer(AsyncCollectiveTensor(x)), layer(x))
+    assert_same(make_fx(lambda given: layer(given))(x)(-x), layer(-x))
 
 
 def test_loaded_blocks_can_grow_and_shrink():

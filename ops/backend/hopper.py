@@ -1,0 +1,194 @@
+"""Hopper's copy engine and tensor cores, for `staged` functions.
+
+One thread of a block asks the copy engine for panels of matrices, a stage at a time, in a ring of stages in
+shared memory. Groups of four warps multiply what arrives, and hand each stage back.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+
+from ops.backend.layout import POOL, TENSOR_MAP
+from ops.backend.panels import Panel
+from ops.backend.words import Word, emit, only_if
+
+_TYPES = {torch.float16: "f32.f16.f16", torch.bfloat16: "f32.bf16.bf16", torch.int8: "s32.s8.s8"}
+
+
+class Ring:
+    """Every thread of the cluster makes it, and ends with `close`.
+
+    Panel `n` is of the kernel's tensor map `n`. Order them so that each swizzled one starts at a multiple of
+    1024 bytes.
+    """
+
+    def __init__(
+        self, thread: Word, panels: Sequence[Panel], stages: int, readers: int, cluster: int
+    ) -> None:
+        """`readers` is the number of warps in a block that read each stage."""
+        self._builder, self._panels, self._stages, self._cluster = thread.builder, panels, stages, cluster
+        [self._pool] = emit(self._builder, f"mov.u32 $0, {POOL};", results=1)
+        self._full = self._pool + stages * sum(panel.size for panel in panels)
+        self._empty = self._full + 8 * stages
+        self._turn = cgutils.alloca_once_value(self._builder, thread.constant(0).value)
+        self._round = cgutils.alloca_once_value(self._builder, thread.constant(0).value)
+        with only_if(thread.below(stages)):
+            for barriers, count in ((self._full, 1), (self._empty, readers * cluster)):
+                self._emit(f"mbarrier.init.shared::cta.b64 [$0], {count};", barriers + thread * 8)
+            self._emit("fence.mbarrier_init.release.cluster;")
+        self._emit("bar.sync 0;" if cluster == 1 else "barrier.cluster.arrive; barrier.cluster.wait;")
+
+    def fill(self, corners: Sequence[tuple[Word, Word]], rank: Word) -> None:
+        """For one thread. Fetches each panel from its (row, byte), once the next stage is free."""
+        stage = self._wait(self._empty, 1)
+        full, size = self._full + stage * 8, sum(panel.size for panel in self._panels)
+        self._emit(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", full)
+        for number, (panel, start, (row, byte)) in enumerate(
+            zip(self._panels, self._starts(stage), corners, strict=True)
+        ):
+            skipped, to_all = rank * (panel.rows // panel.sharers % panel.rows), panel.sharers > 1
+            code = (
+                f"{{ .reg .b64 map; mov.b64 map, {TENSOR_MAP.format(number)}; cvta.param.u64 map, map; "
+                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                f"{'.multicast::cluster' * to_all} [$0], [map, {{$1, $2}}], [$3]"
+                f"{f', {2**panel.sharers - 1}' * to_all}; }}"
+            )
+            for along in range(0, panel.row_bytes, panel.width):
+                target = start + skipped * panel.width + panel.offset(along)
+                self._emit(code, target, (byte + along) // panel.unit, row + skipped, full)
+        self._advance(stage)
+
+    def take(self) -> list[Word]:
+        """Waits for the next stage, and gives the address of each panel."""
+        return self._starts(self._wait(self._full, 0))
+
+    def hand_back(self, lane: Word) -> None:
+        """For a whole warp that has done with the stage that it took."""
+        stage = self._read(self._turn)
+        empty = self._empty + stage * 8
+        with only_if(lane.below(self._cluster)):
+            if self._cluster == 1:
+                self._emit("mbarrier.arrive.shared::cta.b64 _, [$0];", empty)
+            else:
+                self._emit(
+                    "mbarrier.arrive.shared::cluster.b64 _, [$0];",
+                    empty.ptx("mapa.shared::cluster.u32", lane),
+                )
+        self._advance(stage)
+
+    def close(self) -> None:
+        """A block must outlast what its neighbours send to it."""
+        if self._cluster > 1:
+            self._emit("barrier.cluster.arrive; barrier.cluster.wait;")
+
+    def _wait(self, barriers: Word, ahead: int) -> Word:
+        stage = self._read(self._turn)
+        code = "$$again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra $$again;"
+        self._emit(f"{{ .reg .pred done; {code} }}", barriers + stage * 8, self._read(self._round) ^ ahead)
+        return stage
+
+    def _advance(self, stage: Word) -> None:
+        wraps = stage.constant(1).unless(stage ^ self._stages - 1)
+        self._builder.store((stage + 1).unless(wraps).value, self._turn)
+        self._builder.store((self._read(self._round) ^ wraps).value, self._round)
+
+    def _starts(self, stage: Word) -> list[Word]:
+        sizes = [panel.size for panel in self._panels]
+        return [
+            self._pool + stage * size + self._stages * sum(sizes[:place]) for place, size in enumerate(sizes)
+        ]
+
+    def _read(self, slot: Any) -> Word:
+        return Word(self._builder, self._builder.load(slot))
+
+    def _emit(self, code: str, *sources: Word) -> None:
+        emit(self._builder, code, *sources)
+
+
+class Sums:
+    """A group's 64 x `columns` accumulators. They are registers named in PTX, which no compiler pass copies.
+
+    Thread `4q + t` of warp `w` has, as numbers `4j` to `4j + 3`, rows `16w + q` and then `16w + q + 8` of
+    columns `8j + 2t` and `8j + 2t + 1`. Make it before any branch or loop.
+    """
+
+    def __init__(self, builder: Any, name: str, columns: int) -> None:
+        self._builder, self._columns = builder, columns
+        self._names = [f"{name}{number}" for number in range(columns // 2)]
+        emit(builder, f".reg .b32 {name}<{len(self._names)}>;")
+
+    def __getitem__(self, number: int) -> Word:
+        return emit(self._builder, f"mov.b32 $0, {self._names[number]};", results=1)[0]
+
+    def clear(self) -> None:
+        emit(self._builder, " ".join(f"mov.b32 {name}, 0;" for name in self._names))
+
+    def add_scaled(self, other: "Sums", factors: Sequence[Word]) -> None:
+        """In float32, with a factor for each of the thread's two rows."""
+        pairs = enumerate(zip(self._names, other._names, strict=True))
+        code = " ".join(
+            f"fma.rn.f32 {own}, {given}, ${number >> 1 & 1}, {own};" for number, (own, given) in pairs
+        )
+        emit(self._builder, code, *factors)
+
+    def begin(self) -> None:
+        """Comes after the operands' registers are written, and before a run of `multiply`."""
+        emit(self._builder, "wgmma.fence.sync.aligned;")
+
+    def multiply(
+        self,
+        dtype: torch.dtype,
+        left: Sequence[Word],
+        right: Word,
+        positions: tuple[Word, int] | None = None,
+        adds: bool = True,
+    ) -> None:
+        """Queues a product of 32 bytes of each row of `left` and the transpose of `right`, a descriptor.
+
+        With `positions` and their selector, `left` is 2:4: a descriptor, or four registers. Without them it
+        is the descriptor of a dense matrix's transpose.
+        """
+        sources = [*left, right, *(positions or ())[:1]]
+        operands = ["$0" if len(left) == 1 else "{$0, $1, $2, $3}", f"${len(left)}"]
+        if positions:
+            operands += [f"${len(left) + 1}", str(positions[1])]
+        operands.append(str(int(adds)))
+        if dtype.is_floating_point:  # the signs, and which of the operands in shared memory are transposed
+            operands += ["1", "1", *[str(int(not positions))] * (len(left) == 1), "0"]
+        shape = f"m64n{self._columns}k{(64 if positions else 32) // dtype.itemsize}"
+        opcode = f"wgmma.mma_async{'.sp' * bool(positions)}.sync.aligned.{shape}.{_TYPES[dtype]}"
+        emit(self._builder, f"{opcode} {{{', '.join(self._names)}}}, {', '.join(operands)};", *sources)
+
+    def finish(self) -> None:
+        emit(self._builder, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
+
+
+def descriptor(panel: Panel, address: Word, offset: int) -> Word:
+    """Names to the tensor cores what starts `offset` bytes after `address`."""
+    mode, eight_rows = {128: 1, 64: 2, 32: 3}[panel.width], 8 * panel.width // 16
+    low = (address >> 4 & 0x3FFF) + (offset // 16 | eight_rows << 16)
+    kind, code = (
+        ir.FunctionType(ir.IntType(64), [low.value.type]),
+        f"mov.b64 $0, {{$1, {mode << 30 | eight_rows}}};",
+    )
+    return Word(low.builder, low.builder.asm(kind, code, "=l,r", [low.value], False))
+
+
+def swizzle(panel: Panel, row: Word) -> Word:
+    """A byte of `row` lies at this, exclusive-or its `panel.offset`."""
+    start = row * panel.width
+    return start | start >> 3 & panel.width - 16
+
+
+def read_shared(address: Word, count: int) -> list[Word]:
+    """1, 2 or 4 words."""
+    targets = f".v{count}.b32 {{{', '.join(f'${n}' for n in range(count))}}}" if count > 1 else ".b32 $0"
+    return emit(address.builder, f"ld.shared{targets}, [${count}];", address, results=count)
+
+
+def transposed(pair: Word) -> Word:
+    """Lane `4q + t` holds elements `2t` and `2t + 1` of row `q` of an 8x8 matrix of 16-bit elements."""
+    return emit(pair.builder, "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", pair, results=1)[0]

@@ -1,0 +1,72 @@
+"""The host's side of `ops.backend.hopper`: the pieces that the copy engine fetches, and their room."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ops.backend import driver
+
+CAPABILITY = (9, 0)
+# Of a multiprocessor, and what the driver keeps of it for each block.
+SHARED_BYTES, RESERVED_BYTES = 228 * 1024, 1024
+# Matrices' addresses and pitches are multiples of this.
+ALIGNMENT = 16
+MOST_MAPS = 4096
+_BARRIERS_BYTES = 16
+
+
+class Panel(NamedTuple):
+    """What a stage holds of one matrix: boxes that stood side by side, one after another.
+
+    What lies outside the matrix reads as zero. The tensor cores read only swizzled panels.
+    """
+
+    rows: int
+    row_bytes: int
+    swizzled: bool = True
+    sharers: int = 1  # blocks of a cluster that want the same panel, of which each fetches a share for all
+
+    @property
+    def width(self) -> int:
+        """Of a box, in bytes."""
+        return min(self.row_bytes, 128 if self.swizzled else 2048)
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def unit(self) -> int:
+        """The bytes of the copy engine's element. A box has at most 256 on a side."""
+        return 1 if self.swizzled else 8
+
+    def offset(self, byte: int) -> int:
+        """Of that byte of the first row, but for the swizzle."""
+        return byte // self.width * self.rows * self.width + byte % self.width
+
+
+@functools.lru_cache(MOST_MAPS)
+def tensor_map(device: int, panel: Panel, address: int, rows: int, row_bytes: int, pitch: int) -> bytes:
+    """The argument by which a kernel fetches `panel`s of a matrix. It holds none of the matrix's values."""
+    unit, swizzle = panel.unit, panel.width if panel.swizzled else 0
+    box = panel.width // unit, panel.rows // panel.sharers
+    return driver.tensor_map(device, address, (row_bytes // unit, rows), pitch, box, unit, swizzle)
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return (
+        device.type == "cuda"
+        and not torch.version.hip
+        and torch.cuda.get_device_capability(device) == CAPABILITY
+    )
+
+
+def stages_that_fit(panels: Sequence[Panel], resident: int) -> int:
+    return (SHARED_BYTES // resident - RESERVED_BYTES) // pool_bytes(panels, 1)
+
+
+def pool_bytes(panels: Sequence[Panel], stages: int) -> int:
+    return stages * (sum(panel.size for panel in panels) + _BARRIERS_BYTES)

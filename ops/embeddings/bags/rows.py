@@ -1,0 +1,39 @@
+"""Makes a table's rows from floats."""
+
+import torch
+from torch import Tensor
+
+from ops.backend.checks import FLOATS, dense
+from ops.embeddings.bags.layout import TYPE_NAMES
+
+# Rows that are converted at a time, which bounds its temporary memory.
+_CONVERTED_ROWS = 1 << 14
+
+
+def as_rows(name: str, matrix: Tensor, bits: int) -> Tensor:
+    with torch.no_grad():
+        if dense(name, matrix, FLOATS).ndim != 2 or not matrix.numel():
+            raise ValueError(f"{name} must be a matrix that is not empty, not of shape {list(matrix.shape)}")
+        return torch.cat([_converted(name, some, bits) for some in matrix.split(_CONVERTED_ROWS)])
+
+
+def _converted(name: str, matrix: Tensor, bits: int) -> Tensor:
+    """FBGEMM's N-bit rule, with the scale and bias moved to the front."""
+    values = matrix.float()
+    if bits > 8:
+        stored = values.to(torch.float16 if bits == 16 else torch.float32)
+    else:
+        bias, top = values.amin(1, keepdim=True).half(), values.new_full([1], 2**bits - 1)
+        scale = ((values.amax(1, keepdim=True) - bias) / top).half()
+        stored = torch.cat([scale.masked_fill(scale == 0, 1), bias], 1)
+    if not stored.isfinite().all():
+        raise ValueError(f"{name} has values that are not finite, or are too large for {TYPE_NAMES[bits]}")
+    if bits > 8:
+        return stored.flatten().clone().view(torch.uint8).view(len(matrix), -1)
+    codes = (
+        ((values - bias) * stored[:, :1].float().reciprocal()).round().clamp(0, 2**bits - 1).to(torch.uint8)
+    )
+    each = 8 // bits
+    codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % each)).unflatten(1, (-1, each))
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)
+    return torch.cat([stored.view(torch.uint8), (codes << shifts).sum(2, dtype=torch.uint8)], 1)

@@ -1,0 +1,100 @@
+"""Launches the Hopper kernels."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ops.backend import cuda as backend
+from ops.backend.panels import ALIGNMENT, tensor_map
+from ops.backend.plans import allocator
+from ops.sparsity.layout import padded
+from ops.sparsity.linear import input_kernel, product_kernel
+from ops.sparsity.linear.stored import Stored
+from ops.sparsity.linear.tiling import STRIP, panels_of, strip_of, tiles_in, tiling_for
+
+MOST_PLANS = 4096
+# What stays in L2 while the weights pass through.
+BAND_BYTES = 16 << 20
+
+Plan = Callable[[Tensor, Tensor | None], Tensor]
+
+
+def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
+    """No side is 0."""
+    if (device := x.get_device()) >= 0 and device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return linear(x, stored, bias)
+    rows, inputs = x.shape
+    if inputs % 8:
+        x = functional.pad(x, (0, -inputs % 8))
+    if not x.is_contiguous() or x.data_ptr() % ALIGNMENT or x.is_neg():
+        x = x.clone(memory_format=torch.contiguous_format)
+    addresses = [part.data_ptr() for part in stored.parts]
+    plan = _plan(x.device, rows, *stored[:4], stored.parts[-1].numel(), *addresses)
+    return plan(
+        x, bias if bias is None or (bias.is_contiguous() and not bias.is_neg()) else bias.clone().contiguous()
+    )
+
+
+@functools.lru_cache(MOST_PLANS)
+def _plan(
+    device: torch.device,
+    rows: int,
+    kind: str,
+    shape: tuple[int, int],
+    dtype: torch.dtype,
+    size: int,
+    count: int,
+    *parts: int,
+) -> Plan:
+    """`parts` are addresses, and `count` the elements of the last. It keeps nothing of their values."""
+    (outputs, inputs), index, allocate = shape, device.index, allocator(device)
+    tiling = tiling_for(kind, size, rows, outputs, units := backend.multiprocessors(index))
+    panels, width = panels_of(kind, size, tiling), inputs + 7 & -8
+    x_bytes, x_pitch = (width, width + 15 & -16) if kind == "int8" else (2 * width, 2 * width)
+    maps = {
+        name: tensor_map(index, panels[name], address, height, pitch, pitch)
+        for name, (address, height, pitch) in _matrices(kind, shape, size, count, parts).items()
+    }
+    weights, x_panel = maps.pop("weights"), panels["x"]
+    tiles = tiles_in(tiling, strip_of(kind, size), rows, outputs)
+    blocks = min(tiles, units * tiling.resident // tiling.cluster * tiling.cluster)
+    pointers = (0, *parts[1:]) if kind == "block" else (parts[-1], 0, 0)
+    layer = rows, outputs, inputs, max(BAND_BYTES // (tiling.rows * x_pitch), 1), *pointers, weights
+    multiply = product_kernel.kernel(kind, dtype, size, tiling).on(index, blocks, *maps.values())
+    quantize = input_kernel.quantize(dtype).on(index, rows, width) if kind == "int8" else None
+    pitch = outputs + 3 & -4
+
+    def run(x: Tensor, bias: Tensor | None) -> Tensor:
+        address, scales = x.data_ptr(), 0
+        if quantize:
+            room = allocate((rows * (x_pitch + 4),), (1,), torch.uint8)
+            source, address = address, room.data_ptr()
+            quantize(source, address, scales := address + rows * x_pitch)
+        y = allocate((rows, pitch), (pitch, 1), dtype)
+        given = (0, 0) if bias is None else (bias.data_ptr(), 1)
+        multiply(
+            y.data_ptr(), *given, scales, *layer, tensor_map(index, x_panel, address, rows, x_bytes, x_pitch)
+        )
+        return y if pitch == outputs else y[:, :outputs].clone(memory_format=torch.contiguous_format)
+
+    return run
+
+
+def _matrices(
+    kind: str, shape: tuple[int, int], size: int, count: int, parts: tuple[int, ...]
+) -> dict[str, tuple[int, int, int]]:
+    """The address, the rows and the bytes in a row of what each of the weight's panels is cut from."""
+    if kind == "block":  # with no blocks nothing is fetched, but the description must be valid
+        return {"weights": (parts[0], count * size, 2 * size) if count else (parts[1], 1, 2 * size)}
+    outputs, inputs = map(padded, shape)
+    pitch = inputs // {"semi": 1, "int8": 2, "int4": 4}[kind]
+    positions = parts[0] + outputs * pitch if kind == "semi" else parts[1]
+    found = {
+        "weights": (parts[0], outputs, pitch),
+        "positions": (positions, outputs // STRIP, STRIP * inputs // 8),
+    }
+    return found | {"scales": (parts[2], count // outputs, 4 * outputs)} if kind == "int4" else found

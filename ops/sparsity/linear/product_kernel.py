@@ -1,0 +1,166 @@
+"""The Hopper kernel that multiplies by a compressed weight of any kind.
+
+It finds the result's transpose, since the tensor cores take the sparse operand on the left. Each group of
+four warps owns a strip of outputs for a tile's rows, and one more warp fetches the stages.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from numba import cuda
+
+from ops.backend import cuda as backend
+from ops.backend.hopper import Ring, Sums, transposed
+from ops.backend.layout import Definition, Pointer, record
+from ops.backend.panels import pool_bytes, stages_that_fit
+from ops.backend.staging import Scalar, staged
+from ops.backend.warp import WARP
+from ops.backend.words import Word, only_if, read_words, write_words
+from ops.sparsity.linear.steps import STEPS, Seat
+from ops.sparsity.linear.tiling import STRIP, Tiling, panels_of, strip_of
+
+MOST_STAGES = 16
+
+
+class Call(NamedTuple):
+    y: Pointer  # its pitch is the outputs, rounded up to a multiple of 4
+    bias: Pointer
+    has_bias: int
+    row_scales: Pointer  # for int8
+
+
+class Layer(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    band: int  # tiles of rows that go through all the outputs together, and so stay in L2
+    output_scales: Pointer  # for int8
+    starts: Pointer  # for blocks
+    columns: Pointer
+
+
+@functools.cache
+def kernel(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> backend.Kernel:
+    return backend.Kernel(
+        _product, (kind, dtype, size, tiling), WARP * (4 * tiling.strips + 1), tiling.resident
+    )
+
+
+def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Definition:
+    panels, side = panels_of(kind, size, tiling), strip_of(kind, size)
+    stages = min(stages_that_fit(list(panels.values()), tiling.resident), MOST_STAGES)
+    pieces = size // side  # of a block, along each side
+
+    def steps_of(layer: Any, strip: Word) -> Iterator[Word]:
+        if kind != "block":
+            return strip.constant(0).up_to(_pieces(layer.inputs, tiling.depth))
+        first, last = (Word.of((layer.starts + (strip // pieces + end).long()).integer()) for end in (0, 1))
+        return (first * pieces).up_to(last * pieces)
+
+    def corners(layer: Any, row: Word, strip: Word, step: Word) -> list[tuple[Word, Word]]:
+        if kind == "block":
+            column = Word.of((layer.columns + (step // pieces).long()).integer()) * pieces + step % pieces
+            return [(step * side, strip % pieces * 2 * side), (row, column * 2 * side)]
+        firsts = {"weights": strip * STRIP, "x": row, "positions": strip}
+        found = [(first, step * panels[name].row_bytes) for name, first in firsts.items()]
+        return [*found, (step * tiling.depth // size, strip * 4 * STRIP)] if kind == "int4" else found
+
+    @staged
+    def work(call: Any, layer: Any, *indices: Scalar) -> None:
+        thread, block, blocks = map(Word.of, indices)
+        sums, partial = (Sums(thread.builder, name, tiling.rows) for name in ("sum", "partial"))
+        ring = Ring(thread, list(panels.values()), stages, 4 * tiling.strips, tiling.cluster)
+        # The shuffle tells ptxas that a warp's lanes agree.
+        seat = Seat((thread // WARP).of_lane(thread.constant(0)), thread % WARP)
+        with only_if((thread ^ 4 * WARP * tiling.strips).below(1)):
+            for row, strip in _tiles(layer, tiling, side, block, blocks):
+                for step in steps_of(layer, strip):
+                    ring.fill(corners(layer, row, strip, step), block % tiling.cluster)
+        with only_if(seat.warp.below(4 * tiling.strips)):
+            for row, strip in _tiles(layer, tiling, side, block, blocks):
+                write = _writer(call, layer, kind, tiling.rows, side, seat, row, strip + seat.strip)
+                sums.clear()
+                for _ in steps_of(layer, strip):
+                    stage = dict(zip(panels, ring.take(), strict=True))
+                    STEPS[kind](dtype, panels, stage, seat, sums, partial)
+                    ring.hand_back(seat.lane)
+                write(sums)
+        ring.close()
+
+    def body(call: Call, layer: Layer) -> None:
+        work((call, layer, cuda.threadIdx.x, cuda.blockIdx.x, cuda.gridDim.x))
+
+    records = (
+        record(Call, y=dtype, bias=dtype, row_scales=torch.float32),
+        record(Layer, output_scales=torch.float32, starts=torch.int64, columns=torch.int64),
+    )
+    return Definition(body, records, len(panels), pool_bytes(list(panels.values()), stages), tiling.cluster)
+
+
+def _pieces(length: Scalar, size: int) -> Word:
+    return (Word.of(length) + size - 1) // size
+
+
+def _tiles(layer: Any, tiling: Tiling, side: int, block: Word, blocks: Word) -> Iterator[tuple[Word, Word]]:
+    """The first row and the first strip of each of a block's tiles."""
+    cluster, band = tiling.cluster, Word.of(layer.band)
+    down, across = _pieces(layer.rows, tiling.rows), _pieces(layer.outputs, side * tiling.strips * cluster)
+    for tile in (block // cluster).up_to(down * across, blocks // cluster):
+        top = tile // (band * across) * band
+        height, rest = (down - top).ptx("min.u32", band), tile - top * across
+        yield (
+            (top + rest % height) * tiling.rows,
+            (rest // height * cluster + block % cluster) * tiling.strips,
+        )
+
+
+def _writer(
+    call: Any, layer: Any, kind: str, height: int, side: int, seat: Seat, row: Word, strip: Word
+) -> Callable[[Sums], None]:
+    """Starts reading what a tile's results need, and returns the function that writes them."""
+    rows, outputs, lane = Word.of(layer.rows), Word.of(layer.outputs), seat.lane
+    ours = [strip * side + seat.row + lower for lower in (0, 8)]
+    biases = [
+        Word.real((call.bias + one.long()).read(1, one.below(outputs) & call.has_bias.nonzero()))
+        for one in ours
+    ]
+    if kind == "int8":
+        factors = [read_words(layer.output_scales + one.long(), 1, one.below(outputs))[0] for one in ours]
+        wanted = [row + lane + first for first in range(0, height, WARP)]
+        scales = [read_words(call.row_scales + one.long(), 1, one.below(rows))[0] for one in wanted]
+
+    def pairs(sums: Sums, first: int) -> Iterator[Word]:
+        """For eight rows from `first`, the results of each of the thread's two outputs."""
+        if kind == "int8":
+            of_rows = [scales[first // WARP].of_lane(seat.quarter * 2 + first % WARP + k) for k in (0, 1)]
+        for half, bias in enumerate(biases):
+            values = [sums[first // 2 + 2 * half + k] for k in (0, 1)]
+            if kind == "int8":
+                values = [value.ptx("cvt.rn.f32.s32").ptx("mul.f32", factors[half]) for value in values]
+                values = [
+                    value.ptx("fma.rn.f32", *rest, bias) for value, *rest in zip(values, of_rows, strict=True)
+                ]
+            else:
+                values = [value.ptx("add.f32", bias) for value in values]
+            yield Word.narrowed(values, call.y)
+
+    def write(sums: Sums) -> None:
+        """Neighbours trade a pair, so that each has four outputs in a row, and four lanes a whole sector."""
+        odd, own, pitch = lane & 1, row + (lane >> 2), outputs + 3 & -4
+        within = (seat.warp & 3) * 16 + odd * 8 + (lane & 2) * 2
+        output = strip * side + within
+        target, inside = (
+            call.y + own.long() * pitch.long() + output.long(),
+            output.below(outputs) & within.below(side),
+        )
+        for first in range(0, height, 8):
+            low, high = map(transposed, pairs(sums, first))
+            traded = high.unless(odd, low).of_lane(lane ^ 1)
+            words = low.unless(odd, traded), traded.unless(odd, high)
+            write_words(
+                target.skipping(first, pitch.long().short()), words, (own + first).below(rows) & inside
+            )
+
+    return write

@@ -1,0 +1,95 @@
+"""How the Hopper kernel divides a layer's work."""
+
+from typing import NamedTuple
+
+from ops.backend.panels import Panel
+
+# The outputs of one group of four warps.
+STRIP = 64
+_BITS = {"semi": 16, "int8": 8, "int4": 4}
+
+
+class Tiling(NamedTuple):
+    rows: int  # of the input, in a block's tile
+    strips: int
+    depth: int  # inputs in a stage
+    resident: int  # blocks on a multiprocessor
+    cluster: int = 1  # blocks that share the input's rows
+
+
+# With what a tile costs its multiprocessor, in nanoseconds for each input. Fitted on an H100, to
+# `shape=large` and `shape=models`.
+TILINGS = {
+    "semi": {
+        Tiling(16, 1, 256, 2): 0.9,
+        Tiling(64, 1, 256, 1): 2.0,
+        Tiling(64, 2, 128, 1): 3.5,
+        Tiling(128, 2, 128, 1): 5.4,
+        Tiling(128, 3, 128, 1): 6.7,
+        Tiling(256, 2, 64, 1, 2): 8.7,
+    },
+    "int8": {
+        Tiling(16, 1, 512, 2): 0.76,
+        Tiling(64, 1, 512, 1): 1.45,
+        Tiling(64, 2, 256, 1): 2.3,
+        Tiling(128, 3, 256, 1): 3.6,
+        Tiling(256, 2, 128, 1, 2): 4.55,
+    },
+    "int4": {
+        Tiling(16, 1, 256, 3): 1.2,
+        Tiling(64, 1, 256, 1): 2.2,
+        Tiling(64, 2, 256, 1): 3.4,
+        Tiling(64, 3, 256, 1): 4.6,
+        Tiling(128, 2, 128, 1): 5.9,
+    },
+    "block": {
+        Tiling(16, 1, 64, 3): 0.48,
+        Tiling(64, 1, 64, 3): 0.8,
+        Tiling(128, 1, 64, 3): 1.62,
+        Tiling(256, 1, 64, 2): 2.77,
+    },
+}
+
+
+def tiling_for(kind: str, size: int, rows: int, outputs: int, multiprocessors: int) -> Tiling:
+    def duration(tiling: Tiling) -> float:
+        return (
+            -(-tiles_in(tiling, strip_of(kind, size), rows, outputs) // multiprocessors)
+            * TILINGS[kind][tiling]
+        )
+
+    best = min(TILINGS[kind], key=duration)
+    return best._replace(depth=min(size, STRIP)) if kind == "block" else best
+
+
+def tiles_in(tiling: Tiling, strip: int, rows: int, outputs: int) -> int:
+    """Each block of a cluster has one, even if it lies outside."""
+    return -(-rows // tiling.rows) * -(-outputs // (strip * tiling.strips * tiling.cluster)) * tiling.cluster
+
+
+def takes(kind: str, size: int) -> bool:
+    """Whether the kernel has a form for blocks, or groups, of that size."""
+    if kind == "block":
+        return size in (16, 32) or not size % STRIP
+    return kind != "int4" or size in (32, 64, 128) or not size % 256
+
+
+def strip_of(kind: str, size: int) -> int:
+    """A smaller block fills only part of the tensor cores' rows."""
+    return min(size, STRIP) if kind == "block" else STRIP
+
+
+def panels_of(kind: str, size: int, tiling: Tiling) -> dict[str, Panel]:
+    """In the order of the kernel's tensor maps."""
+    rows, strips, depth, _, cluster = tiling
+    x = Panel(rows, depth * (1 if kind == "int8" else 2), sharers=cluster)
+    if kind == "block":
+        return {"weights": Panel(depth, 2 * STRIP), "x": x}
+    panels = {
+        "weights": Panel(STRIP * strips, depth * _BITS[kind] // 16),
+        "x": x,
+        "positions": Panel(strips, STRIP * depth // 8, swizzled=False),
+    }
+    if kind == "int4":
+        panels["scales"] = Panel(max(depth // size, 1), 4 * STRIP * strips, swizzled=False)
+    return panels
