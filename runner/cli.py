@@ -11,10 +11,10 @@ from runner.errors import UsageError, suggest, unknown
 
 USAGE = """\
 usage: python -m runner op=NAME [KEY=VALUE,...] [--config-dir DIR]
-       python -m runner sweep=NAME | list [OP] | report RUN | compare OLD NEW | resume RUN
+       python -m runner sweep=NAME | list [OP] | doctor | report RUN... | compare OLD NEW | resume RUN
 
 `list` names the ops, and `--help` the keys."""
-_COMMANDS = ("list", "report", "compare", "resume")
+_COMMANDS = ("list", "doctor", "report", "compare", "resume")
 # Flags with which Hydra prints something and runs no job.
 _HYDRA_SWITCHES = (
     ("--help", "-h"),
@@ -47,8 +47,10 @@ def main() -> int:
     try:
         if argv[:1] == ["compare"]:
             return _compare(argv[1:])
-        if argv[:1] in (["resume"], ["report"]):
-            return _stored_run(argv[0], argv[1:])
+        if argv[:1] == ["report"]:
+            return _report(argv[1:])
+        if argv[:1] == ["resume"]:
+            return _resume(argv[1:])
         return _configured(argv)
     except UsageError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -93,9 +95,17 @@ def _configured(argv: list[str]) -> int:
             else listing.everything(catalog)
         )
         return 0
+    if words[:1] == ["doctor"] and not flags:
+        if words[1:]:
+            raise UsageError(f"doctor takes only --config-dir, not '{words[1]}'")
+        from runner import doctor
+
+        return doctor.main(catalog)
     if "--help" in flags:
         print(listing.help_text(catalog))
         return 0
+    if words and words[0] in ("report", "compare", "resume"):
+        raise UsageError(f"{words[0]} must come first, and needs no --config-dir")
     if words and "=" not in words[0] and not words[0].startswith("~"):
         valid = [*_COMMANDS, *(f"op={op}" for op in catalog.options("op"))]
         raise UsageError(f"unknown command '{words[0]}'{suggest(words[0], valid)}")
@@ -114,15 +124,59 @@ def _configured(argv: list[str]) -> int:
     return sweep.start(parsed, catalog, argv)
 
 
-def _stored_run(name: str, argv: list[str]) -> int:
-    does = "Measure what a run lacks." if name == "resume" else "Show a stored run's table."
-    parser = _Parser(prog=f"python -m runner {name}", description=does)
+def _resume(argv: list[str]) -> int:
+    parser = _Parser(prog="python -m runner resume", description="Measure what a run lacks.")
     parser.add_argument("RUN", help="a run's folder, such as outputs/latest")
     folder = parser.read(argv).RUN
 
     from runner import sweep
 
-    return sweep.resume(folder) if name == "resume" else sweep.report(folder)
+    return sweep.resume(folder)
+
+
+def _report(argv: list[str]) -> int:
+    parser = _Parser(
+        prog="python -m runner report",
+        description="Print stored rows, and draw their page again. Several runs make a history.",
+        epilog="A NAME is a column, or a field of shape, params or metrics, such as shape.rows.",
+    )
+    parser.add_argument("RUN", nargs="+", help="a run's folder, or its summary.json or results.csv")
+    parser.add_argument("--format", choices=["table", "csv", "json", "markdown"], default="table")
+    parser.add_argument(
+        "--where", action="append", default=[], metavar="TEST", help="NAME=A,B, or with != < <= > >= or ~"
+    )
+    for flag, does in (
+        ("--columns", "print these alone, a line for each row"),
+        ("--pivot", "make a column of each value of these"),
+        ("--index", "with --pivot: a line for each value of these (default: all that tell cases apart)"),
+    ):
+        parser.add_argument(flag, type=_names, action="extend", default=[], metavar="NAME,...", help=does)
+    parser.add_argument(
+        "--value", metavar="NAME", help="with --pivot: what the cells hold (default: time_us)"
+    )
+    parser.add_argument("--html", metavar="FILE", help="write the page here, and not in the run's folder")
+    given = parser.read(argv)
+    if given.pivot and given.columns:
+        raise UsageError("--columns does not go with --pivot; use --index and --value")
+    if not given.pivot and (given.index or given.value):
+        raise UsageError(f"{'--index' if given.index else '--value'} needs --pivot")
+    if given.html is not None and not given.html.lower().endswith((".html", ".htm")):
+        raise UsageError(f"--html needs a file name that ends in .html, not '{given.html}'")
+
+    from runner.results import report
+
+    return report.main(
+        report.Request(
+            given.RUN, given.format, given.where, given.columns, given.pivot, given.index,
+            given.value or "time_us", given.html,
+        )
+    )  # fmt: skip
+
+
+def _names(typed: str) -> list[str]:
+    if not (names := [name.strip() for name in typed.split(",") if name.strip()]):
+        raise argparse.ArgumentTypeError("expected names, with commas between")
+    return names
 
 
 def _compare(argv: list[str]) -> int:

@@ -15,6 +15,7 @@ from runner.supervisor import Supervisor, WorkerLost
 
 SUFFIX = ".ptx"
 MOST_NAMED = 3
+TRACES = "traces"
 
 
 def sources(typed: str | None) -> tuple[Path, ...]:
@@ -42,6 +43,7 @@ def files_of(run: Run, record: dict[str, Any]) -> CodeFiles:
     return CodeFiles(
         run.folder / store.DUMPED if record.get("dump_code") else None,
         tuple(run.folder / store.EDITED / name for name in record.get("manual_code", ())),
+        run.folder / TRACES,
     )
 
 

@@ -1,23 +1,22 @@
 """Runs a command's jobs through Hydra's multirun and its launcher."""
 
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import hydra
 from omegaconf import DictConfig
 
-from runner import kernel_code, preflight
 from runner.config import plan
 from runner.config.catalog import Catalog
 from runner.config.command import Command, quoted
 from runner.errors import UsageError
-from runner.results.store import Run
 from runner.session import Session
 
-# Jobs in the command's own process share its session, and so its worker.
-_local: dict[int, tuple[Session, Catalog]] = {}
+TaskFunction = Callable[[DictConfig], None]
 
 
 class _Abort(BaseException):
@@ -25,20 +24,23 @@ class _Abort(BaseException):
 
 
 def multirun(command: Command, session: Session, catalog: Catalog) -> None:
-    _local[os.getpid()] = session, catalog
-    out = quoted(str(session.run.folder).replace("${", r"\${"))
+    """Runs the jobs in this process, so that they share its session, and so its worker."""
+    function = functools.partial(_run_here, session, catalog)
     try:
         for repeat in range(command.repeats):
             for one in command.multiruns:
-                hydra_main(["--multirun", *one.overrides(), f"out={out}", f"repeat={repeat}"])
+                sweep([*one.overrides(), f"repeat={repeat}"], session.run.folder, function)
     except _Abort as abort:
         raise UsageError(*abort.args) from None
-    except OSError as error:  # Hydra writes multirun.yaml
-        raise UsageError(
-            f"cannot write {error.filename or session.run.folder}: {error.strerror or error}"
-        ) from None
-    finally:
-        _local.clear()
+
+
+def sweep(overrides: list[str], folder: Path, function: TaskFunction) -> None:
+    """Hydra and its launcher keep their files in `folder`."""
+    out = quoted(str(folder).replace("${", r"\${"))
+    try:
+        hydra_main(["--multirun", *overrides, f"out={out}"], function)
+    except OSError as error:
+        raise UsageError(f"cannot write {error.filename or folder}: {error.strerror or error}") from None
 
 
 def describe(command: Command, catalog: Catalog, flags: list[str]) -> None:
@@ -49,35 +51,19 @@ def describe(command: Command, catalog: Catalog, flags: list[str]) -> None:
         hydra_main([*flags, *job])
 
 
-def hydra_main(argv: list[str]) -> None:
+def hydra_main(argv: list[str], function: TaskFunction = lambda config: None) -> None:
+    def task(config: DictConfig) -> None:  # Hydra needs a plain function
+        function(config)
+
     with _arguments(argv):
-        hydra.main(config_path=None, config_name="config", version_base="1.3")(run_job)()
+        hydra.main(config_path=None, config_name="config", version_base="1.3")(task)()
 
 
-def run_job(config: DictConfig) -> None:
-    job = plan.resolved(config)
-    if os.getpid() not in _local:
-        return _run_elsewhere(job)
-    session, catalog = _local[os.getpid()]
+def _run_here(session: Session, catalog: Catalog, config: DictConfig) -> None:
     try:
-        return session.measure(plan.plan_job(job, catalog))
+        session.measure(plan.plan_job(plan.resolved(config), catalog))
     except UsageError as error:
         raise _Abort(*error.args) from None
-
-
-def _run_elsewhere(job: plan.Config) -> None:
-    """A launcher has sent the job to another process, which adds to the same run with a worker of its own."""
-    run = Run.open(job["out"])
-    record = run.record()
-    catalog = Catalog(record["config_dirs"])
-    session = Session(run, catalog.folders, kernel_code.files_of(run, record))
-    cases = plan.plan_job(job, catalog)
-    try:
-        found = preflight.find_devices(cases, session.supervisor)
-        session.hardware = {device: one.name for device, one in found.items() if one.name}
-        session.measure(cases)
-    finally:
-        session.supervisor.stop()
 
 
 @contextlib.contextmanager

@@ -14,7 +14,8 @@ opsweep checks and times kernels that YAML describes.
   python -m runner sweep=smoke                 a named sweep
   python -m runner --config-dir DIR op=NAME    your own YAML and modules
   python -m runner list [OP]                   the ops, or one op's variants, impls and shapes
-  python -m runner report RUN                  a stored run's table
+  python -m runner doctor                      the devices and peers that are here, and what is missing
+  python -m runner report RUN...               stored runs as a table and a page; `report --help` has more
   python -m runner compare OLD NEW             is anything slower?
   python -m runner resume RUN                  measure what an interrupted run lacks
 
@@ -23,6 +24,9 @@ keys:
   variant, impl                                the op's own names
   shape.FIELD, timing.FIELD                    replace one field
   threads, seed, repeats, out                  CPU threads; the inputs' seed; fresh workers; the folder
+  only_on=DEVICE                               keep a sweep's parts for that device
+  profile=true                                 each impl's top kernels, and a Chrome trace
+  hydra/launcher=submitit_slurm                spread the jobs over Slurm
   dump_code=true, manual_code=DIR              write each CUDA kernel's PTX; run the edited PTX in DIR
 
 {groups}

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 _LIBRARIES = ("torch", "numba", "numba_cuda", "llvmlite", "numpy", "triton")
 
@@ -20,6 +21,10 @@ def processor() -> str:
         if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             name = found[1]
     return f"{name}, {os.cpu_count()} cores"
+
+
+def describe(devices: dict[str, str]) -> dict[str, Any]:
+    return {"name": platform.node(), "system": platform.platform(), "devices": devices}
 
 
 def versions(packages: Iterable[str] = ()) -> dict[str, str]:

@@ -6,7 +6,7 @@ import importlib.machinery
 import importlib.util
 import pkgutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from runner.config import inputs
@@ -25,10 +25,10 @@ def unmet_need(case: CaseSpec, impl: Impl, folders: tuple[Path, ...]) -> str | N
         return f"it would run on the host: its `needs.devices` does not name {case.device.kind}"
     if needs.dtypes and case.dtype.name not in needs.dtypes:
         return f"it needs the dtype {' or '.join(needs.dtypes)}"
-    if absent := [
+    if lacking := [
         package for package in needs.packages if not _is_installed(package.partition(".")[0], folders)
     ]:
-        return f"{', '.join(absent)} is not installed: {needs.install or 'pip install ' + ' '.join(absent)}"
+        return f"{', '.join(lacking)} is not installed: {needs.install or 'pip install ' + ' '.join(lacking)}"
     return None
 
 
@@ -49,6 +49,19 @@ def find_devices(cases: Sequence[CaseSpec], supervisor: Supervisor) -> dict[str,
         return {name: supervisor.ask(FindDevice(device)) for name, device in devices.items()}
     except WorkerLost as lost:
         raise UsageError(f"the worker cannot start: {supervisor.last_words() or lost}") from None
+
+
+def present(found: dict[str, Hardware]) -> dict[str, str]:
+    return {device: one.name for device, one in found.items() if one.name}
+
+
+def absent(found: dict[str, Hardware], named: Collection[str]) -> dict[str, str]:
+    """Why each device is missing. `auto` is silent on other makers' GPUs, which are not `named`."""
+    return {
+        device: f"device={device}: {one.absent}"
+        for device, one in found.items()
+        if one.absent and (device in named or not one.other_build or not present(found))
+    }
 
 
 def check_loading(cases: Sequence[CaseSpec], folders: tuple[Path, ...], supervisor: Supervisor) -> None:

@@ -23,6 +23,29 @@ class Hardware:
     name: str | None
     absent: str | None  # why there is no such device
     other_build: bool = False  # because torch is built for another maker's
+    units: tuple[str, ...] = ()  # see `Clock.units`
+
+
+@dataclass(frozen=True)
+class Examine:
+    """Answered with the `Findings` of a device that is present."""
+
+    device: Device
+    threads: int
+
+
+@dataclass(frozen=True)
+class Findings:
+    facts: dict[str, str] = field(default_factory=dict)
+    ceilings: dict[str, float] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TryPackage:
+    """Answered with whether a package is installed, and why it cannot be imported or else None."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -45,6 +68,7 @@ class CodeFiles:
 
     dump: Path | None = None
     manual: tuple[Path, ...] = ()
+    traces: Path | None = None  # for the cases that are profiled
 
     def __bool__(self) -> bool:
         return bool(self.dump or self.manual)
@@ -92,6 +116,7 @@ class Timed:
     flops: float | None
     metrics: dict[str, Any]
     notes: list[str]
+    profile: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

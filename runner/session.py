@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
-import sys
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from runner import preflight
+from runner import preflight, progress
 from runner.protocol import CodeFiles, Failure
 from runner.results import rows, store
 from runner.results.store import Run
@@ -15,12 +16,20 @@ from runner.supervisor import Supervisor
 
 
 class Session:
-    def __init__(self, run: Run, folders: tuple[Path, ...], code: CodeFiles) -> None:
+    def __init__(
+        self,
+        run: Run,
+        folders: tuple[Path, ...],
+        code: CodeFiles,
+        stored: Iterable[rows.Row] = (),
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`stored` are rows that need no measuring, besides those of `run`. `tick` is the supervisor's."""
         self.run, self.folders, self.code = run, folders, code
-        self.supervisor = Supervisor(folders, run.folder / store.LOG)
+        self.supervisor = Supervisor(folders, run.folder / store.LOG, tick)
         self.hardware: dict[str, str] = {}  # of the devices that are present
         self.kernels: set[str] = set()  # see `Finished.kernels`
-        self._stored = {rows.key_of(row) for row in run.rows()}
+        self._stored = set(map(rows.key_of, itertools.chain(run.rows(), stored)))
         self._ceilings: set[str] = set()
         self._repeat: int | None = None
         self._announce: Callable[[CaseSpec], None] = lambda case: None
@@ -28,8 +37,7 @@ class Session:
     def missing(self, cases: Iterable[CaseSpec]) -> Iterator[CaseSpec]:
         """The cases that can be measured here and lack a row."""
         for case in cases:
-            keys = (rows.key_of(rows.identity(case, impl)) for impl in case.impls)
-            if case.device.name in self.hardware and not self._stored.issuperset(keys):
+            if case.device.name in self.hardware and not self._stored.issuperset(keys_of(case)):
                 yield case
 
     def measure(self, cases: Iterable[CaseSpec]) -> None:
@@ -42,26 +50,10 @@ class Session:
 
     @contextlib.contextmanager
     def progress(self, total: int) -> Iterator[None]:
-        """A bar on standard error, if that is a terminal."""
-        if not sys.stderr.isatty():
-            yield
-            return
-        from rich.console import Console
-        from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-        columns = (
-            BarColumn(30),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TextColumn("{task.description}", markup=False),
-        )
-        # Drawing takes a core from the worker, so it is done seldom.
-        with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=1) as bar:
-            task, begun = bar.add_task("", total=total), iter(range(sys.maxsize))
-            self._announce = lambda case: bar.update(
-                task,
-                completed=next(begun),
-                description=f"{case.op} {case.variant} {case.dtype.name} {case.device.name}",
+        with progress.bar(total) as show:
+            begun = itertools.count()
+            self._announce = lambda case: show(
+                next(begun), f"{case.op} {case.variant} {case.dtype.name} {case.device.name}"
             )
             yield
 
@@ -91,6 +83,10 @@ class Session:
             record = self.run.record()
             record["ceilings"].setdefault(device, {}).update(ceilings)
             self.run.save_record(record)
+
+
+def keys_of(case: CaseSpec) -> Iterator[tuple[Any, ...]]:
+    return (rows.key_of(rows.identity(case, impl)) for impl in case.impls)
 
 
 def repeated(cases: list[CaseSpec], repeats: int) -> Iterator[CaseSpec]:

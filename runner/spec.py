@@ -77,3 +77,9 @@ class CaseSpec:
     repeat: int
     settings: dict[str, Any]  # threads, cache mode and whatever else tells this case's rows from another's
     matrix: tuple[str, ...] = ()
+    profile: bool = False
+
+    @property
+    def label(self) -> str:
+        fields = (f"{name}={value}" for name, value in self.shape.items())
+        return " ".join([self.op, self.variant, self.dtype.name, *fields])

@@ -9,7 +9,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ POLL_S = 0.1
 START_S = 300.0
 # Of what one case prints; an impl may print at each of a million calls.
 MOST_LOG_BYTES = 64 * 1024
+# A scheduler signals a job's processes one by one. If the worker was first, the parent's turn comes soon.
+_FROM_OUTSIDE = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+OWN_SIGNAL_S = 2.0
 _START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import runner.worker.main as m; m.main()"
 
 
@@ -35,8 +39,11 @@ class WorkerLost(Exception):
 class Supervisor:
     """One worker at a time, started when it is needed. What it prints goes to `log`."""
 
-    def __init__(self, import_folders: Sequence[Path], log: Path) -> None:
-        self._folders, self._log = [str(folder) for folder in import_folders], log
+    def __init__(
+        self, import_folders: Sequence[Path], log: Path, tick: Callable[[], None] = lambda: None
+    ) -> None:
+        """`tick` is called while an answer is awaited, and may raise to give up."""
+        self._folders, self._log, self._tick = [str(folder) for folder in import_folders], log, tick
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -128,6 +135,7 @@ class Supervisor:
             while not self._connection.poll(POLL_S):
                 if self._process.poll() is not None:  # a child of the worker may hold the channel open
                     raise EOFError
+                self._tick()
                 if self._beacon.overdue():
                     allowed_s = self._beacon.current()[2]
                     raise self._lose(
@@ -142,6 +150,8 @@ class Supervisor:
             raise self._lose("oom", "the system killed the worker for lack of memory")
         if code is None:
             raise self._lose("crash", "the worker's channel was closed")
+        if -code in _FROM_OUTSIDE:  # the end of a job is not the impl's failure, and must leave no row
+            time.sleep(OWN_SIGNAL_S)
         ended = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
         raise self._lose("crash", f"the worker {ended}; see {self._log.name} in the run's folder")
 

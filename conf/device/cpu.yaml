@@ -2,3 +2,4 @@ name: cpu
 clock: runner.worker.cpu_clock.CpuClock
 cache: hot
 tie_below: 0.02  # a smaller relative difference is never a win
+probes: {Numba: ops.backend.probes.on_cpu}  # for doctor

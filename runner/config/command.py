@@ -11,13 +11,17 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from runner.config import sweeps
 from runner.config.catalog import GROUPS, Catalog
-from runner.config.schema import Timing, as_list, count, whole_number
+from runner.config.schema import Timing, count, whole_number
 from runner.config.shapes import MOST_CASES
 from runner.errors import UsageError, unknown
 
 MOST_JOBS = 10_000
-_KEYS = (*GROUPS, "variant", "impl", "threads", "seed", "repeats", "out", "dump_code", "manual_code")
+_KEYS = (
+    *GROUPS, "variant", "impl", "threads", "seed", "repeats", "out", "only_on", "profile", "dump_code",
+    "manual_code",
+)  # fmt: skip
 _TIMING_KEYS = [f"timing.{member.name}" for member in dataclasses.fields(Timing)]
 # Rows already differ by these, so sweeping them needs no further entry in `params`.
 _IN_THE_ROW = ("op", "shape", "dtype", "device", "threads", "timing.cache", "timing.cuda_graph")
@@ -51,12 +55,13 @@ def parse(typed: list[str], catalog: Catalog) -> Command:
     given = _by_key(_rejoin(typed))
     parts: list[tuple[str, dict[str, str]]] = [("", given)]
     if "sweep" in given:
-        names = [catalog.resolve("sweep", name.strip()) for name in given.pop("sweep").split(",")]
-        parts = [
-            (f"{catalog.options('sweep')[name]}: ", part | given)
-            for name in names
-            for part in _sweep_parts(name, catalog)
-        ]
+        named = sweeps.parts(given.pop("sweep").split(","), catalog)
+        if given.get("hydra/launcher") == "basic":  # it has none of another launcher's keys
+            named = [
+                (file, {key: values for key, values in part.items() if "hydra.launcher." not in key})
+                for file, part in named
+            ]
+        parts = [(f"{file}: ", _as_typed(part) | given) for file, part in named]
 
     multiruns, repeats, out, code = [], 1, None, set()
     for source, part in parts:
@@ -64,12 +69,15 @@ def parse(typed: list[str], catalog: Catalog) -> Command:
             out = part.pop("out", out)
             if "repeats" in part:
                 values = _values(_override("repeats", part.pop("repeats")))
-                repeats = count(values if values[1:] else values[0], "repeats", least=1)
+                repeats = max(repeats, count(values if values[1:] else values[0], "repeats", least=1))
             code.add(_code_options(part.pop("dump_code", "false"), part.pop("manual_code", "null")))
-            multiruns.append(_multirun(part, catalog))
+            if _keep_to_devices(part, catalog):
+                multiruns.append(_multirun(part, catalog))
         except UsageError as error:
             ours = source and not any(text in str(error) for text in (*given, *given.values()))
             raise UsageError(f"{source}{error}") if ours else error from None
+    if not multiruns:
+        raise UsageError("only_on leaves nothing to measure: no part of the sweep is for such a device")
     if len(code) > 1:  # a worker loads each kernel once
         raise UsageError("dump_code and manual_code hold for a whole run, so its parts must agree on them")
     return Command(multiruns, repeats, out or None, *code.pop())
@@ -80,11 +88,15 @@ def quoted(text: str) -> str:
 
 
 def _code_options(dump: str, manual: str) -> tuple[bool, str | None]:
-    if dump.lower() not in ("true", "false"):
-        raise UsageError(f"dump_code must be true or false, not '{dump}'")
     if not manual:
         raise UsageError("manual_code= names no folder")
-    return dump.lower() == "true", None if manual in ("null", "None") else manual
+    return _switch("dump_code", dump), None if manual in ("null", "None") else manual
+
+
+def _switch(key: str, text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise UsageError(f"{key} must be true or false, not '{text}'")
+    return text.lower() == "true"
 
 
 def _rejoin(typed: list[str]) -> list[str]:
@@ -109,23 +121,33 @@ def _by_key(words: list[str]) -> dict[str, str]:
     return given
 
 
-def _sweep_parts(name: str, catalog: Catalog) -> list[dict[str, str]]:
-    common = catalog.read("sweep", name)
-    common.pop("description", None)
-    parts = as_list(common.pop("parts", {}))
-    if not parts or not all(isinstance(part, dict) for part in parts):
-        raise UsageError(f"{catalog.options('sweep')[name]}: `parts` must be a list of overrides by key")
-    return [_flatten(common) | _flatten(part) for part in parts]
+def _as_typed(part: sweeps.Part) -> dict[str, str]:
+    return {
+        key: ",".join(v if isinstance(v, str) and not key.startswith("hydra.") else _spell(v) for v in values)
+        for key, values in part.items()
+    }
 
 
-def _flatten(overrides: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
-    for key, value in overrides.items():
-        if isinstance(value, dict):
-            flat |= _flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = ",".join(v if isinstance(v, str) else _spell(v) for v in as_list(value))
-    return flat
+def _keep_to_devices(part: dict[str, str], catalog: Catalog) -> bool:
+    """Applies `only_on`, and says whether any of the part's devices is left."""
+    if "only_on" not in part:
+        return True
+    wanted = _options("device", part.pop("only_on"), catalog)
+    if any(_kinds(name, catalog) != {name.partition(":")[0]} for name in wanted):
+        raise UsageError("only_on takes devices, such as cpu or cuda, and not `auto`")
+    own = _options("device", part.get("device", "auto"), catalog)
+    part["device"] = ",".join(
+        its if ":" in its and ":" not in name else name  # `cuda` leaves a part on its `cuda:1`
+        for name in wanted
+        for its in own
+        if _kinds(name, catalog) & _kinds(its, catalog)
+    )
+    return bool(part["device"])
+
+
+def _kinds(device: str, catalog: Catalog) -> set[str]:
+    kind = device.partition(":")[0]
+    return set(catalog.read("device", kind).get("each_present") or [kind])
 
 
 def _multirun(given: dict[str, str], catalog: Catalog) -> Multirun:
@@ -150,9 +172,16 @@ def _multirun(given: dict[str, str], catalog: Catalog) -> Multirun:
         elif key in ("threads", "seed"):
             least = int(key == "threads")
             axes[key] = [str(count(value, key, least)) for value in _values(_override(key, text))]
+        elif key == "profile":
+            axes[key] = [str(_switch(key, text))]
         elif key in _TIMING_KEYS:
             axes[key] = [_spell(whole_number(value)) for value in _values(_override(key, text))]
+        elif key.lstrip("+") in ("hydra.launcher", "hydra.sweeper") and not text.startswith("{"):
+            raise UsageError(f"{key}={text} needs a slash: {key.replace('.', '/')}={text}")
+        elif key == "hydra/launcher" and text in ("null", "None"):
+            raise UsageError(f"{key}={text} names no launcher; {key}=basic measures on this machine")
         elif key.lstrip("+").startswith(("op.", "hydra.", "hydra/")) and "sweeper.params" not in key:
+            key = f"++{key}" if key.startswith("hydra.launcher.additional_parameters.") else key
             axes[key] = [_spell(value) for value in _values(_override(key, text))]
         else:
             raise unknown("key", key, _TIMING_KEYS if key.startswith("timing.") else _KEYS)

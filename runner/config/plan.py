@@ -42,6 +42,19 @@ def plan_command(command: Command, catalog: Catalog) -> Plan:
     return plan
 
 
+def overshadowed(cases: Sequence[CaseSpec]) -> CaseSpec | None:
+    """A case that will not be measured, since it differs from an earlier one only in what no row holds."""
+    first: dict[tuple[str, ...], object] = {}
+    for case in cases:
+        place: tuple[str, ...] = (case.op, case.variant, case.dtype.name, case.device.name)
+        place += (shapes.as_json(case.shape), shapes.as_json(case.settings))
+        for impl in case.impls:
+            work = (case.seed, case.timing, case.inputs, case.backward, impl)
+            if first.setdefault((*place, impl.label), work) != work:
+                return case
+    return None
+
+
 def resolved(config: DictConfig) -> Config:
     try:
         job: Config = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)  # type: ignore[assignment]
@@ -85,6 +98,7 @@ def plan_job(job: Config, catalog: Catalog) -> list[CaseSpec]:
                 CaseSpec(
                     op.name, op.file, v.name, shape, dtype, device, v.inputs, v.backward, v.baseline,
                     impls[v.name], timing, job["seed"], job["repeat"], settings, op.matrix,
+                    job.get("profile", False),
                 )
                 for shape in fields
                 for v in variants

@@ -51,6 +51,9 @@ class Device:
     each_present: list[str] = field(default_factory=list)
     never_with: str | None = None  # a device that cannot be present when this one is
     opt_in: bool = False  # only impls that name it in `needs` can run on it
+    # For `doctor`: how to get such a device, and functions that try a compiler on one, by its name.
+    install: str = ""
+    probes: dict[str, str] = field(default_factory=dict)
 
     @property
     def kind(self) -> str:
@@ -76,6 +79,7 @@ class Job:
     impl: list[str] | None = None
     threads: int | None = None
     seed: int = 0
+    profile: bool = False
     out: str | None = None
     # The command fills in the rest.
     shape_overrides: dict[str, Any] = field(default_factory=dict)  # the values of each `shape.FIELD`

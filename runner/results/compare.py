@@ -11,7 +11,7 @@ import mpmath
 
 from runner import machine
 from runner.errors import UsageError, unknown
-from runner.results.frame import METRICS, Results
+from runner.results.frame import METRICS, Results, records
 from runner.results.rows import CASE, KEY, NOT_FAILED, Row
 
 # Without repeats nothing says how much runs differ, so only a change by this factor is called.
@@ -96,8 +96,7 @@ def compare(
 
 
 def _by_key(results: Results) -> dict[tuple[str, ...], Row]:
-    rows: list[Row] = results.rows.astype(object).where(results.rows.notna(), None).to_dict("records")  # type: ignore[assignment]
-    return {tuple(row[column] for column in KEY): row for row in rows}
+    return {tuple(row[column] for column in KEY): row for row in records(results.rows)}
 
 
 def _places(row: Row) -> tuple[tuple[str, ...], ...]:

@@ -2,7 +2,6 @@
 
 import collections
 import json
-import re
 
 from rich import box
 from rich.console import Console
@@ -10,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.results.compare import Change, Comparison, figure
+from runner.results.escape import markdown, markdown_table
 from runner.results.rows import KEY, Row
 from runner.results.text import EDITED_MARK, describe_cases, duration, printable, significant
 
@@ -36,13 +36,9 @@ def show(comparison: Comparison, console: Console) -> None:
 
 
 def as_markdown(comparison: Comparison) -> str:
-    def escape(text: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&~#])", r"\\\1", text)
-
     title, lines = _lines(comparison)
-    rows = [_HEADS, ["---"] * len(_HEADS), *(list(map(escape, cells)) for _, cells in lines)]
-    table = "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
-    return "\n\n".join([escape(title), table, *map(escape, _closing(comparison, lines))])
+    table = markdown_table(_HEADS, ([*map(markdown, cells)] for _, cells in lines), [True] * len(_HEADS))
+    return "\n\n".join([markdown(title), table, *map(markdown, _closing(comparison, lines))])
 
 
 def as_json(comparison: Comparison) -> str:
@@ -76,10 +72,9 @@ def _lines(comparison: Comparison) -> tuple[str, list[tuple[Change, list[str]]]]
             EDITED_MARK * bool(row and row["manual_code"]) + _value(row, comparison.metric)
             for row in (change.old, change.new)
         ]
-        interval = "" if change.low is None else f"{_percent(change.low)} to {_percent(change.high)}"
         verdict = change.verdict if change.gated else f"({change.verdict})"
         label = printable(change.row["label"] or change.row["impl"])
-        lines.append((change, [name, label, *values, _percent(change.ratio), interval, verdict]))
+        lines.append((change, [name, label, *values, _percent(change.ratio), _interval(change), verdict]))
     return f"{comparison.metric} of {title}" if title else comparison.metric, lines
 
 
@@ -114,6 +109,14 @@ def _value(row: Row | None, metric: str) -> str:
     if metric == "peak_bytes":
         return f"{value:,.0f}"
     return duration(value) if metric.endswith("_us") else significant(value)
+
+
+def _interval(change: Change) -> str:
+    if change.low is None or change.high is None:
+        return ""
+    if change.high > 100 * change.low:  # as two repeats give
+        return "too wide"
+    return f"{_percent(change.low)} to {_percent(change.high)}"
 
 
 def _percent(ratio: float | None) -> str:

@@ -24,7 +24,7 @@ FIGURES = (
 )  # fmt: skip
 COLUMNS = (
     *KEY, "status", "reason", *FIGURES, "metrics", "notes", "verdict", "baseline", "stopped", "label",
-    "settings", "machine", "hardware", "matrix", "manual_code",
+    "settings", "machine", "hardware", "matrix", "manual_code", "profile",
 )  # fmt: skip
 NOT_FAILED = ("ok", "skipped")
 NOTE_SEPARATOR = "; "
@@ -131,6 +131,7 @@ def _figures(case: CaseSpec, timed: Timed, baseline: Timed, ceilings: dict[str, 
         "notes": NOTE_SEPARATOR.join(notes),
         "baseline": case.impls[baseline.index].label,
         "stopped": timed.stopped,
+        "profile": json.dumps(timed.profile) if timed.profile else "",
         "raw_us": [round(sample * 1e6, 3) for sample in timed.work_s],
         "raw_call_us": [round(sample * 1e6, 3) for sample in timed.call_s],
     }

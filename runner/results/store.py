@@ -5,24 +5,29 @@ import fcntl
 import itertools
 import json
 import os
+import re
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from runner.errors import UsageError
-from runner.results.rows import Row
+from runner.results.rows import Row, key_of
 
 FORMAT_VERSION = 1
 OUTPUTS = Path("outputs")
 RECORD, ROWS, LOG, SUMMARY, CSV = "run.json", "rows.jsonl", "worker.log", "summary.json", "results.csv"
-DUMPED, EDITED = "code", "manual_code"  # folders
+DUMPED, EDITED, LAUNCHED = "code", "manual_code", "launched"  # folders
 
 
 class Run:
+    record_name = RECORD
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self.name = str(folder)
+        self._lock = contextlib.ExitStack()
 
     @classmethod
     def create(cls, out: str | None) -> "Run":
@@ -50,21 +55,35 @@ class Run:
         run.folder = run.folder.resolve()  # `latest` may move on
         return run
 
-    def lock(self) -> None:
+    def lock(self, wait: bool = False) -> None:
         """Keeps any other command from adding to this run until this process ends."""
         with writing(self.folder):
-            self._lock = (self.folder / ROWS).open("ab")
+            file = self._lock.enter_context((self.folder / ROWS).open("ab"))
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             raise UsageError(f"{self.name} is still being measured") from None
         except OSError:
             pass  # some network file systems have no locks
 
-    def discard(self) -> None:
+    def unlock(self) -> None:
+        self._lock.close()
+
+    def is_locked(self) -> bool:
+        try:
+            with (self.folder / ROWS).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def discard(self, launched: bool = False) -> None:
         """Removes a run that never began."""
-        for name in (ROWS, LOG):
+        self.unlock()  # NFS keeps a file that is open
+        for name in (ROWS, LOG, RECORD):
             (self.folder / name).unlink(missing_ok=True)
+        if launched:
+            shutil.rmtree(self.folder / LAUNCHED, ignore_errors=True)
         with contextlib.suppress(OSError):
             self.folder.rmdir()
 
@@ -79,10 +98,13 @@ class Run:
             draft.unlink()
 
     def record(self) -> dict[str, Any]:
-        return read_json(self.folder / RECORD)
+        return read_json(self.folder / self.record_name)
 
     def save_record(self, record: dict[str, Any]) -> None:
-        self.write(RECORD, json.dumps({"format_version": FORMAT_VERSION} | record, indent=1))
+        self.write(self.record_name, json.dumps({"format_version": FORMAT_VERSION} | record, indent=1))
+
+    def amend(self, **entries: Any) -> None:
+        self.save_record(self.record() | entries)
 
     def write(self, name: str, text: str) -> None:
         """Replaces a file whole or not at all."""
@@ -95,20 +117,44 @@ class Run:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def append(self, rows: list[Row]) -> None:
+    def append(self, rows: list[Row], durable: bool = False) -> None:
         lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
         with writing(self.folder / ROWS), (self.folder / ROWS).open("ab") as file:
             file.write(lines)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def attempts(self, task: int | None = None) -> list[Path]:
+        """The folders of launched jobs, by task and then by age. See `cluster.attempts`."""
+        try:
+            names = os.listdir(self.folder / LAUNCHED)
+        except OSError:
+            return []
+        matches = (re.fullmatch(r"(\d+)\.(\d+)", name) for name in names)
+        found = sorted((int(match[1]), int(match[2]), match[0]) for match in matches if match)
+        return [self.folder / LAUNCHED / name for its, _, name in found if task in (None, its)]
 
     def rows(self) -> Iterator[Row]:
+        """With those that launched jobs have stored and the command has not yet gathered."""
+        # Rows are copied before they are deleted, so reading in this order misses none.
+        waiting = [row for folder in self.attempts() for row in Run(folder).own_rows()]
+        first = {key_of(row): row for row in reversed(waiting)}
+        for row in self.own_rows():
+            if first:
+                first.pop(key_of(row), None)
+            yield row
+        yield from (row for row in waiting if first.get(key_of(row)) is row)
+
+    def own_rows(self) -> Iterator[Row]:
         """Leaves out a last line that was cut short."""
         path = self.folder / ROWS
-        if not path.is_file():
-            return
-        with path.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if (row := _parse(line)) is not None:
                     yield row
+                elif not line.endswith(b"\n"):
+                    return  # its writer may be about to add the rest
                 elif line.strip() and file.read().strip():
                     raise UsageError(f"{path}:{number} is damaged; delete that line, and `resume` the run")
 

@@ -34,8 +34,26 @@ def duration(microseconds: float) -> str:
     return f"{significant(microseconds * 1e3)} ns"
 
 
+def times_as_fast(ratio: float) -> str:
+    return f"{significant(ratio)}x"
+
+
+def size(count: float) -> str:
+    """Of bytes, in powers of 1000 as in GB/s."""
+    for unit, one in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= 0.9995 * one:
+            return f"{significant(count / one)} {unit}"
+    return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def printable(text: str) -> str:
     """Keeps a user's message from moving the terminal's cursor."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() else " " for character in text)
 
 
@@ -51,12 +69,17 @@ def describe_cases(rows: Sequence[Row]) -> tuple[str, list[str]]:
     return join(traits[0], True) if traits else "", [join(one, False) for one in traits]
 
 
+def with_case_names(rows: Sequence[Row]) -> list[Row]:
+    """Adds the column `case`: what sets each row's case apart."""
+    return [row | {"case": name} for row, name in zip(rows, describe_cases(rows)[1], strict=True)]
+
+
 def _traits(row: Row) -> dict[str, str]:
     def pairs(column: str) -> dict[str, str]:
         fields = json.loads(row[column] or "{}")
         # A switch that is off, or a field with no value, goes without saying.
         words = {
-            name: "" if value is None or value is False else f"{name}={_value(value)}"
+            name: "" if value is None or value is False else f"{name}={compact(value)}"
             for name, value in fields.items()
         }
         return {f"{column}.{name}": word for name, word in words.items()}
@@ -66,7 +89,8 @@ def _traits(row: Row) -> dict[str, str]:
     return head | pairs("shape") | pairs("settings")
 
 
-def _value(value: Any) -> str:
+def compact(value: Any) -> str:
+    """A field's value as a user would type it."""
     if isinstance(value, list):
-        return f"[{','.join(map(_value, value))}]"
+        return f"[{','.join(map(compact, value))}]"
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -4,7 +4,7 @@ import abc
 import functools
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +61,18 @@ class Clock(abc.ABC):
     @abc.abstractmethod
     def checking(self) -> AbstractContextManager[None]:
         """Surrounds a call that will be checked, so that memory it leaves unwritten is visibly wrong."""
+
+    def facts(self) -> dict[str, str]:
+        """What `doctor` says of the device, by subject."""
+        return {}
+
+    def marked(self, name: str) -> AbstractContextManager[None]:
+        """A named range for the device's own profilers."""
+        return nullcontext()
+
+    def units(self) -> tuple[str, ...]:
+        """The devices that a case occupies, named alike in every process. Empty for the whole machine."""
+        return ()
 
     def begin_case(self) -> None:  # noqa: B027
         """Makes this the current device."""
@@ -161,7 +173,8 @@ def clock_for(device: Device) -> Clock:
 
 def find_hardware(device: Device) -> Hardware:
     try:
-        return Hardware(clock_for(device).hardware(), None)
+        clock = clock_for(device)
+        return Hardware(clock.hardware(), None, units=clock.units())
     except UsageError as error:
         return Hardware(None, str(error), isinstance(error, OtherBuild))
 

@@ -15,8 +15,9 @@ from runner.worker.clock import HeldClock, OtherBuild, Probe, Subject, calls_in
 
 FEWEST_CALLS = 3
 FEWEST_SAMPLES = 2
-# Idle, a wait for the whole device returns in a few microseconds.
+# Less work than this on another stream, or than this share of a call, is lost in the host's jitter.
 STRAY_WORK_S = 40e-6
+STRAY_WORK_SHARE = 0.05
 STRAY_WORK_CALLS = 10
 # NVML's reasons for low clocks: the power cap, and hardware and thermal slowdowns.
 THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
@@ -37,6 +38,8 @@ class CudaClock(HeldClock):
             raise UsageError(f"the last GPU is {name.partition(':')[0]}:{found - 1}")
         self.device = torch.device("cuda", index)
         self._properties = torch.cuda.get_device_properties(index)
+        # An op may use every GPU that it sees, unless the job names one.
+        self._occupied = [index] if ":" in name else range(found)
         self.cache_bytes = self._properties.L2_cache_size
         self._nvml = _nvml_handle(self._properties)
         self._flush: torch.Tensor | None = None
@@ -44,6 +47,32 @@ class CudaClock(HeldClock):
 
     def hardware(self) -> str:
         return str(self._properties.name)
+
+    def units(self) -> tuple[str, ...]:
+        # A GPU's number depends on CUDA_VISIBLE_DEVICES and on Slurm's cgroups, and its UUID does not.
+        gpus = map(torch.cuda.get_device_properties, self._occupied)
+        return tuple(str(getattr(gpu, "uuid", "GPU")) for gpu in gpus)
+
+    def facts(self) -> dict[str, str]:
+        properties = self._properties
+        runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        driver = "unknown without nvidia-ml-py"
+        if self._nvml:
+            driver = self._nvml[0].nvmlSystemGetDriverVersion()
+        return {
+            "chip": f"capability {properties.major}.{properties.minor}, "
+            f"{properties.multi_processor_count} multiprocessors, {properties.total_memory / 2**30:.0f} GiB",
+            "driver": f"{driver}; torch is built for {runtime}",
+        }
+
+    @contextlib.contextmanager
+    def marked(self, name: str) -> Iterator[None]:
+        # A pushed range belongs to one thread, and autograd launches from another.
+        mark = torch.cuda.nvtx.range_start(name)
+        try:
+            yield
+        finally:
+            torch.cuda.nvtx.range_end(mark)
 
     def synchronize(self) -> None:
         if self._capture_failed:
@@ -155,24 +184,39 @@ class CudaClock(HeldClock):
         """Whether calls in a row take far longer than the host's and the caller's stream's work explains."""
         explained_s = min(device_s + host_s for device_s, host_s, _ in probes)
         calls = max(FEWEST_CALLS, min(STRAY_WORK_CALLS, calls_in(self.probe_hold_s, subject.call_s)))
-        return bool(subject.hold_s) and all(
-            self.back_to_back(subject, calls) > 1.5 * explained_s for _ in range(3)
+        return (
+            bool(subject.hold_s)
+            and all(self.back_to_back(subject, calls) > 1.5 * explained_s for _ in range(3))
+            and not self.is_shared()  # another process's turns would explain it too
         )
 
     def _leaves_work_behind(self, subject: Subject) -> bool:
-        """Whether the device is still busy when the caller's stream has drained, three times out of three."""
+        """Whether the device is still busy when the caller's stream has drained, three times out of three.
+
+        After a long call, even an idle device is slow to answer. So the waits are set against others, which
+        begin only when such work would be over.
+        """
+        least_s, waits = max(STRAY_WORK_S, STRAY_WORK_SHARE * subject.call_s), []
+        for _ in range(3):
+            waits.append(self._wait_after_the_stream(subject, 0.0))
+            if waits[-1] < least_s:
+                return False
+        pause_s = self.probe_hold_s + 2 * max(waits)
+        return any(min(waits) - self._wait_after_the_stream(subject, pause_s) > least_s for _ in range(3))
+
+    def _wait_after_the_stream(self, subject: Subject, pause_s: float) -> float:
+        """How long a wait for the whole device takes, `pause_s` after the caller's stream has drained."""
         calls = min(STRAY_WORK_CALLS, calls_in(self.probe_hold_s, subject.call_s))
         stream = torch.cuda.current_stream()
-        for _ in range(3):
-            torch.cuda._sleep(int(calls * subject.hold_s * self._cycles_per_s))
-            for _ in range(calls):
-                subject.work()
-            stream.synchronize()
-            drained = time.perf_counter()
-            self.synchronize()
-            if time.perf_counter() - drained < STRAY_WORK_S:
-                return False
-        return True
+        torch.cuda._sleep(int(calls * subject.hold_s * self._cycles_per_s))
+        for _ in range(calls):
+            subject.work()
+        stream.synchronize()
+        resumed = time.perf_counter() + pause_s
+        while (begun := time.perf_counter()) < resumed:
+            pass
+        self.synchronize()
+        return time.perf_counter() - begun
 
 
 def _nvml_handle(properties: Any) -> tuple[Any, Any] | None:

@@ -7,7 +7,7 @@ import sys
 from multiprocessing.connection import Connection
 
 from runner.errors import UsageError
-from runner.protocol import Beacon, FindDevice, TryCode, TryFile, TryImport
+from runner.protocol import Beacon, Examine, FindDevice, TryCode, TryFile, TryImport, TryPackage
 from runner.worker import allocator, watch
 
 
@@ -22,7 +22,7 @@ def main() -> None:
 
     # These import torch, which must find the allocator already set, and takes seconds that need watching.
     gc.disable()
-    from runner.worker import calls, clock, editor, inputs, measure
+    from runner.worker import calls, clock, editor, examination, inputs, measure
 
     gc.freeze()
     gc.enable()
@@ -37,6 +37,10 @@ def main() -> None:
             match request:
                 case FindDevice(device):
                     answer = clock.find_hardware(device)
+                case Examine(device, threads):
+                    answer = examination.of_device(device, threads)
+                case TryPackage(name):
+                    answer = examination.of_package(name)
                 case TryImport(path):
                     calls.find(path)
                 case TryFile(entry):

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from runner import blame
 from runner.errors import describe
 from runner.protocol import CodeFiles, Failure, Finished, Replaced, Step, Timed
 from runner.spec import CaseSpec, Impl
-from runner.worker import allocator, calls, inputs, roofline, rounds
+from runner.worker import allocator, calls, inputs, profiling, roofline, rounds
 from runner.worker.arguments import Arguments, tensor_bytes
 from runner.worker.case import case_of
 from runner.worker.checking import Expectation
@@ -33,6 +34,8 @@ SLOW_STEP = 3
 HARNESS_S = 300.0
 # Far from any seed that a user would also try.
 FRESH_SEED = 1_000_003
+# The range around one warm call of each impl, by which Nsight Compute can select it.
+ONCE = "once"
 
 
 class _DeviceLost(Exception):
@@ -63,6 +66,7 @@ class Measurement:
         self._spec, self._timing, self._watcher, self._send = spec, spec.timing, watcher, send
         self._clock = clock_for(spec.device)
         self._editor = editor_for(spec.device, code)
+        self._traces = code.traces if spec.profile and not spec.repeat else None
         self._case = case_of(spec, self._clock.device, self._clock.queue)
         self._trials = {index: _Trial(spec.impls[index]) for index in pending}
         self._notes: list[str] = []
@@ -71,10 +75,12 @@ class Measurement:
     def run(self) -> Finished:
         finished = Finished()
         try:
-            with self._step(Step.HARNESS):
+            with self._step(Step.HARNESS), self._clock.marked(self._spec.label):
                 self._settings.apply()
                 self._clock.begin_case()
                 finished = self._measure()
+                if self._traces:
+                    finished = self._profiled(finished, self._traces)
             with self._step(Step.HARNESS):
                 self._trials.clear()
                 calls.forget_compiled()
@@ -147,7 +153,7 @@ class Measurement:
             with self._step(Step.IMPL, index, SLOW_STEP, when):
                 if first or fresh:
                     self._bind(trial, arguments, first)
-                with self._clock.checking():
+                with self._clock.checking(), self._clock.marked(ONCE) if fresh else contextlib.nullcontext():
                     result = trial.subject.work()
                 self._run_edited_code_for(None)
                 self._watcher.begin(Step.IMPL, index, max(HARNESS_S, self._timing.timeout_s), 0)
@@ -212,6 +218,22 @@ class Measurement:
         self._notes += self._clock.warnings() + load.warnings()
         return samples, stopped
 
+    def _profiled(self, finished: Finished, traces: Path) -> Finished:
+        """A profile that fails costs a note, and no time."""
+        timed = []
+        for one in finished.timed:
+            trial, profile, notes = self._trials[one.index], None, one.notes
+            trace = traces / profiling.trace_name(self._spec, trial.impl)
+            with self._step(Step.IMPL, one.index, SLOW_STEP):
+                try:
+                    profile = profiling.run(trial.subject, self._clock, trace)
+                except Exception as error:
+                    notes = [*notes, f"it could not be profiled: {describe(error)}"]
+            if one.index in self._trials:
+                timed.append(dataclasses.replace(one, profile=profile, notes=notes))
+        # The hooks of a GPU's profiler stay in the process, and slow every later launch.
+        return dataclasses.replace(finished, timed=timed, broken=self._clock.device.type == "cuda")
+
     def _ceilings(self, timed: list[Timed]) -> dict[str, float]:
         self._watcher.begin(Step.HARNESS, 0, HARNESS_S, 0)
         dtype = self._case.dtype if any(one.flops for one in timed) else None
@@ -240,7 +262,10 @@ class Measurement:
         )
         self._run_edited_code_for(index if step == Step.IMPL else None)
         try:
-            yield
+            with self._clock.marked(
+                self._spec.impls[index].label if step == Step.IMPL else step.name.lower()
+            ):
+                yield
         except _DeviceLost:
             raise
         except BaseException as error:

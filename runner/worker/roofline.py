@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 import math
-import os
 import platform
 import statistics
 import time
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from runner.cache import cache_folder
 from runner.config.schema import Timing
 from runner.worker.calls import Work
 from runner.worker.clock import Clock, Subject
@@ -58,8 +58,7 @@ _known: dict[str, float] = {}
 def _kept(clock: Clock, machine: object, name: str, measure: Callable[[], float]) -> float:
     key = hashlib.sha256(repr((machine, name)).encode()).hexdigest()[:20]
     if key not in _known:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsweep"
-        path = Path(os.environ.get("OPSWEEP_CACHE_DIR") or default) / "ceilings" / key
+        path = cache_folder() / "ceilings" / key
         if (stored := _read(path, name)) is not None:
             _known[key] = stored
             return stored

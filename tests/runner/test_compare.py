@@ -36,6 +36,12 @@ def verdicts(outcome):
     return {one["impl"]: one["verdict"] for one in json.loads(outcome.out)["rows"]}
 
 
+def test_an_interval_that_says_nothing_is_not_printed(compare):
+    two = [row("mine", spread=[1.0, 2.0])]
+    assert "too wide" in compare(two, two).out
+    assert "% to +" in compare([row("mine")], [row("mine")]).out
+
+
 def test_every_row_gets_a_verdict(compare):
     pairs = {
         "faster": (row("faster"), row("faster", 80)),

@@ -1,0 +1,1 @@
+clock: logged.Card

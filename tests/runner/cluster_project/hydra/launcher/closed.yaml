@@ -1,0 +1,2 @@
+defaults: [submitit_slurm, _self_]
+partition: closed
