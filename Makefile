@@ -20,9 +20,10 @@ BASELINE ?= outputs/baseline.json
 # The impls that `regress` gates. The sweep's others are controls for the machine's drift.
 IMPL ?= $(if $(filter regress,$(SWEEP)),numba)
 COMPARE_ARGS ?=
+FIGURES_ARGS ?= --commands
 
 .PHONY: help run test lint sanitize memcheck memcheck-pooled racecheck smoke hbc embeddings merge
-.PHONY: depthwise sp24 sparse-linear baseline regress selfcheck clean
+.PHONY: depthwise sp24 sparse-linear bench baseline regress selfcheck clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -76,9 +77,14 @@ sp24: $(FOR_RUNNING) ## Measure 2:4 sparsifying and the sparse MLPs
 sparse-linear: $(FOR_RUNNING) ## Measure the sparse linear layers
 	$(PYTHON) -m runner sweep=sparse_linear $(ARGS)
 
-# Measures SWEEP into a new folder, and leaves the folder's name in $$out.
-MEASURE = mkdir -p outputs && out=$$(mktemp -d outputs/$@_$$(date +%F_%H-%M-%S)_XXX) && \
-	$(PYTHON) -m runner $(if $(SWEEP),sweep=$(SWEEP)) repeats=$(REPEATS) $(ARGS) out=$$out
+# Makes a folder for a run, and leaves its name in $$out.
+NEW_FOLDER = mkdir -p outputs && out=$$(mktemp -d outputs/$@_$$(date +%F_%H-%M-%S)_XXX)
+MEASURE = $(NEW_FOLDER) && $(PYTHON) -m runner $(if $(SWEEP),sweep=$(SWEEP)) repeats=$(REPEATS) $(ARGS) out=$$out
+
+# A row that fails keeps its own table from being rewritten, and no other.
+bench: $(FOR_RUNNING) ## Measure every family, and rewrite the tables of docs/performance.md
+	$(NEW_FOLDER) && $(PYTHON) -m runner sweep=bench $(ARGS) out=$$out; status=$$?; \
+	test $$status -le 1 && $(PYTHON) -m figures $(FIGURES_ARGS) $$out && exit $$status
 
 baseline: $(FOR_RUNNING) ## Measure SWEEP in REPEATS fresh workers, and keep the result as BASELINE
 	$(MEASURE) && mkdir -p "$(dir $(BASELINE))" && cp $$out/summary.json "$(BASELINE)"
@@ -105,5 +111,5 @@ $(VENV)/.running: pyproject.toml constraints.txt
 
 # The tests compile every CUDA kernel, with or without a GPU.
 $(VENV)/.testing: $(VENV)/.running
-	$(INSTALL) '.[cuda,opencl,dev]'
+	$(INSTALL) '.[cuda,opencl,slurm,dev]'
 	touch $@

@@ -1,0 +1,2 @@
+description: Every figure of docs/performance.md
+sweep: [hbc, embeddings, depthwise, sp24, sparse_linear]
