@@ -74,7 +74,8 @@ def start(command: Command, catalog: Catalog, argv: list[str]) -> int:
     try:
         run.lock()
         session.supervisor.start()
-        importlib.import_module("runner.results.table")  # pandas loads while the worker loads torch
+        for name in ("frame", "table"):  # pandas and rich load while the worker loads torch
+            importlib.import_module(f"runner.results.{name}")
         _find_devices(session, planned)
         present = list(session.missing(planned.cases))
         kernel_code.check(session.code, edited, present, session.supervisor)
@@ -207,7 +208,7 @@ def _finish(run: Run, measure: Callable[[], _Measured]) -> int:
         frame.export(run, results)
     except UsageError as error:
         stop = stop or error
-    table.show(results.rows, text.console())
+    table.show(frame.records(results.rows), text.console())
     kept = f"{len(results.rows)} rows are stored; to go on: python -m runner resume {run.name}"
     if isinstance(stop, UsageError):
         raise UsageError(f"{stop}; {kept}")

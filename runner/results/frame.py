@@ -88,16 +88,15 @@ def records(frame: pd.DataFrame) -> list[Row]:
 
 def export(run: Run, results: Results) -> None:
     """Writes the rows without their raw samples, and the page. The summary has a row to a line, for diffs."""
-    run.write(
-        store.CSV, escape.as_csv(list(results.rows.columns), (row.values() for row in records(results.rows)))
-    )
+    rows = records(results.rows)
+    run.write(store.CSV, escape.as_csv(list(results.rows.columns), (row.values() for row in rows)))
     head = {name: results.record.get(name) for name in ("format_version", *_SUMMARY_RECORD)}
     lines = results.rows.to_json(orient="records", lines=True).strip().split("\n")
     run.write(store.SUMMARY, json.dumps(head)[:-1] + ', "rows": [\n' + ",\n".join(lines) + "\n]}\n")
     try:
         from runner.results import page  # `compare` and `load` do without it
 
-        html = page.of_run(records(results.rows), results)
+        html = page.of_run(rows, results)
     except (Exception, KeyboardInterrupt) as error:  # the table is still to be shown
         print(
             f"warning: no page was drawn ({describe(error)}); `report {run.name}` tries again",

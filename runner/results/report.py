@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from runner.errors import UsageError
 from runner.results import escape, frame, history, markdown, query, table, text
 from runner.results.frame import Results
@@ -66,7 +64,7 @@ def main(request: Request) -> int:
     elif request.format == "markdown":
         print("\n\n".join(markdown.of_run(rows)))
     else:
-        table.show(pd.DataFrame(rows), text.console())
+        table.show(rows, text.console())
     return 0
 
 

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from runner.results import extras, footnotes, times
-from runner.results.frame import records
 from runner.results.grid import Cell, Grid
+from runner.results.rows import Row
 from runner.results.text import printable
 
 IMPL_WIDTH = 18  # a time, a speed-up, the marks and the padding
@@ -19,9 +18,8 @@ _STYLES = {"winner": "bold green", "tie": "green", "failed": "bold red", "quiet"
 _FOOTNOTE_STYLES = {"skipped": "", "failed": "red", "warning": "yellow", "edited": "magenta"}
 
 
-def show(frame: pd.DataFrame, console: Console) -> None:
+def show(rows: list[Row], console: Console) -> None:
     """The one table of a sweep, and all that goes with it."""
-    rows = records(frame)
     if main := list(times.grids([row for row in rows if not row["matrix"]], footnotes.numbers(rows))):
         _print(_joined(main, console.width), console)
     for grid in (*extras.figure_tables(rows), *extras.matrices(rows)):
