@@ -10,6 +10,7 @@ from figures import commands, page, tables
 from figures.lookup import Absent, Lookup
 from runner.errors import UsageError
 from runner.results import frame
+from runner.results.text import counted
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 
@@ -43,7 +44,7 @@ def main(argv: list[str]) -> int:
     except (UsageError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    print(f"{rewritten} table{'s' * (rewritten > 1)} rewritten in {arguments.page}", file=sys.stderr)
+    print(f"{counted(rewritten, 'table')} rewritten in {arguments.page}", file=sys.stderr)
     return 0
 
 

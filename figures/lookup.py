@@ -86,14 +86,10 @@ class Case:
         return float(self[impl]["speedup"] / max(self[rival]["speedup"] for rival in rivals))
 
     def over(self, *rivals: str, impl: str = "numba") -> str:
-        return ratio(self.gain(*rivals, impl=impl))
+        return text.times_as_fast(self.gain(*rivals, impl=impl))
 
     def call_over(self, rival: str, impl: str = "numba") -> str:
-        return ratio(self[rival]["call_us"] / self[impl]["call_us"])
+        return text.times_as_fast(self[rival]["call_us"] / self[impl]["call_us"])
 
     def roof(self) -> str:
         return f"{self['numba']['roof_fraction']:.0%}"
-
-
-def ratio(value: float) -> str:
-    return f"{text.significant(value)}x"

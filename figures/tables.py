@@ -5,9 +5,9 @@ import itertools
 import statistics
 from collections.abc import Callable, Iterator
 
-from figures.lookup import Case, Lookup, ratio, shapes
+from figures.lookup import Case, Lookup, shapes
 from figures.page import Line
-from runner.results.text import significant
+from runner.results.text import counted, significant, times_as_fast
 
 Table = Callable[[Lookup], Iterator[Line]]
 
@@ -41,7 +41,7 @@ def embeddings(device: str, rows: Lookup) -> Iterator[Line]:
 
     by_bits = sorted(shapes("quantize", "large"), key=lambda shape: -shape["bits"])
     for variant, shape in itertools.product(("quantize", "restore"), by_bits):
-        work = f"`{variant}`, {shape['bits']} bits, {shape['tables']} table{'s' * (shape['tables'] > 1)}"
+        work = f"`{variant}`, {shape['bits']} bits, {counted(shape['tables'], 'table')}"
         yield line(work, rows.case("quantize", variant, "half", device, shape))
     for shape in shapes("tbe", "large"):
         yield line(
@@ -81,8 +81,8 @@ def depthwise_models(rows: Lookup) -> Iterator[Line]:
                 for shape in shapes("depthwise", files)
                 if shape["layout"] == layout
             ]
-            line[f"{layout}: geometric mean"] = ratio(statistics.geometric_mean(gains))
-            line[f"{layout}: worst layer"] = ratio(min(gains))
+            line[f"{layout}: geometric mean"] = times_as_fast(statistics.geometric_mean(gains))
+            line[f"{layout}: worst layer"] = times_as_fast(min(gains))
         yield line
 
 
