@@ -1,10 +1,7 @@
-import os
-
-import pytest
-
 from runner.config.schema import Device
 from runner.errors import UsageError
 from runner.worker.clock import clock_for
+from tests.support import unavailable
 
 
 def opencl_clock():
@@ -12,4 +9,4 @@ def opencl_clock():
     try:
         return clock_for(Device("opencl", clock="runner.worker.opencl_clock.OpenClClock"))
     except UsageError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        unavailable(str(error))

@@ -11,9 +11,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
 from tests.runner.support import wait_for
+from tests.support import unavailable
 
 SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "squeue", "scancel", "sinfo")
@@ -68,7 +67,7 @@ class Slurm:
 
 def require(missing):
     if missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {missing}")
+        unavailable(f"needs {missing}")
 
 
 @contextlib.contextmanager

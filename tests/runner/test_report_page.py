@@ -12,6 +12,7 @@ from runner.results.store import Run
 from tests.runner.report_support import AWKWARD, CEILINGS, PROFILE, case, stored
 from tests.runner.report_support import report as report
 from tests.runner.support import opsweep, quickly, write
+from tests.support import unavailable
 
 pytestmark = pytest.mark.xdist_group("browser")
 CHARTS = ["speedup", "memory", "size", "roofline"]
@@ -30,7 +31,7 @@ COLLISIONS = """[...document.querySelectorAll("figure")].flatMap((figure) => {
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium")
+        unavailable("needs chromium")
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:

@@ -51,6 +51,16 @@ def test_a_block_out_of_range_is_never_read(part, index, device):
             use()
 
 
+@pytest.mark.parametrize("part", ["starts", "columns"])
+@pytest.mark.parametrize("index", [-1, 1 << 40])
+def test_the_cpu_kernel_refuses_a_block_out_of_range_that_came_from_no_file(part, index):
+    sparse, state = converted(model(), "block"), converted(model(), "block").state_dict()
+    getattr(state["0.weight"], part)[1] = index
+    sparse.load_state_dict(state, assign=True)
+    with pytest.raises(ValueError, match="out of range"):
+        sparse(normal(5, 70))
+
+
 @pytest.mark.parametrize(("kind", "part"), [("semi", "compressed"), ("int4", "positions")])
 def test_positions_that_would_fault_the_tensor_cores_do_not_load(kind, part):
     state = converted(model(), kind).state_dict()

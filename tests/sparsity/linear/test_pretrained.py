@@ -1,5 +1,4 @@
 import copy
-import os
 
 import pytest
 import torch
@@ -7,6 +6,7 @@ import torch
 from ops import sparsity
 from tests.sparsity.linear.support import converted, each_kind, twin_of
 from tests.sparsity.support import FLOAT, HALF, assert_near
+from tests.support import unavailable
 
 NAME = "distilbert/distilbert-base-uncased"
 DEFAULTS = {"block": sparsity.BlockSparseWeightConfig(), "int4": sparsity.Int4SemiSparseConfig()}
@@ -22,7 +22,7 @@ def pretrained():
             transformers.AutoTokenizer.from_pretrained(NAME),
         )
     except OSError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{NAME} cannot be had: {error}")
+        unavailable(f"{NAME} cannot be had: {error}")
     return model.eval(), tokenizer(
         ["Two of every four weights are gone.", "It still runs."], padding=True, return_tensors="pt"
     )
