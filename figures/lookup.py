@@ -16,7 +16,7 @@ from runner.results.frame import Results
 _CACHE = {"cuda": "cold"}
 # The libraries that a table names beside torch: the compiler on each device, and the peer of each impl.
 _LIBRARIES = {"cpu": "numba", "cuda": "numba_cuda", "opencl": "pyopencl"}
-_PEERS = {"fbgemm": ("fbgemm_gpu", "fbgemm_gpu_cpu"), "xformers": ("xformers",)}
+_PEERS = {"fbgemm": ("fbgemm_gpu", "fbgemm_gpu_cpu"), "xformers": ("xformers",), "torchao": ("torchao",)}
 
 
 class Absent(Exception):

@@ -140,7 +140,8 @@ def linear_gpu(rows: Lookup) -> Iterator[Line]:
         line["`dense`"] = cases["semi"].time("dense", "call_us")
         line |= {f"`{variant}`": case.call_over("dense") for variant, case in cases.items()}
         yield line | {
-            f"torch's `{name}`": cases[name].call_over("dense", "torch") for name in ("semi", "block")
+            f"{rival}'s `{name}`": cases[name].call_over("dense", rival)
+            for name, rival in itertools.product(("semi", "block"), ("torch", "torchao"))
         }
 
 
