@@ -155,8 +155,7 @@ def _pattern(masks: Tensor, x: Tensor, rule: Rule) -> Pattern:
 
 def _blank_pattern(x: Tensor, rule: Rule) -> Pattern:
     rows, cols = x.shape
-    masks = x.new_empty(padded(rows) // 8, padded(cols) // 4, dtype=torch.int32)
-    return Pattern(masks, rows, cols, two_way=rule.order != "rows")
+    return _pattern(x.new_empty(padded(rows) // 8, padded(cols) // 4, dtype=torch.int32), x, rule)
 
 
 def _compressed(pattern: Pattern, x: Tensor, rule: Rule | None, both: bool, step: Sequence[Any]) -> Matrix:
