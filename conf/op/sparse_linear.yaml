@@ -34,7 +34,7 @@ variants:
       torchao: &torchao
         setup: ops.sparsity.linear.peers.in_torchao
         bytes: ops.sparsity.linear.bench.our_bytes
-        skip: ops.sparsity.linear.peers.skip
+        skip: ops.sparsity.linear.peers.skip_torchao
         needs: {devices: [cuda], dtypes: [half, bfloat16], packages: [torchao], install: "pip install 'torchao<0.19'"}
   block:
     description: square blocks

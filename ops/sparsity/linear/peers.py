@@ -32,8 +32,20 @@ def skip(case: Case) -> str | None:
     step = 16 if case.variant == "semi" else case.shape["blocksize"]
     if case.shape["in_features"] % step or case.shape["out_features"] % step:
         return f"it needs features that are multiples of {step}"
+    if case.variant == "semi" and not case.shape["rows"]:
+        return "it needs at least one row"
     if case.variant == "block" and case.device.type == "cuda" and (step < 16 or step & step - 1):
         return "on a GPU it needs blocks of a power of two, from 16"
     if case.device.type == "cpu" and case.dtype != torch.float32:
         return "on the CPU, torch multiplies sparse blocks only in float"
+    return None
+
+
+def skip_torchao(case: Case) -> str | None:
+    """Its block kernel cuts the rows into equal tiles, which must be a power of two or at most 16."""
+    if (reason := skip(case)) or case.variant == "semi" or (rows := case.shape["rows"]) <= 16:
+        return reason
+    tile = rows // max(rows // case.shape["blocksize"], 1)
+    if rows % tile or tile & tile - 1:
+        return f"at {rows} rows it fails or is wrong: use a power of two, or a multiple of the block size"
     return None
