@@ -4,15 +4,16 @@ import re
 from collections.abc import Sequence
 
 from runner.errors import UsageError
+from runner.results.escape import markdown_table
 
 Line = dict[str, str]  # the cells, by their headings
 
 
 def markdown(lines: Sequence[Line], origins: Sequence[str]) -> str:
     headings = list(lines[0])
-    aligned = ["--:" if all(line[name][:1] in "0123456789" for line in lines) else "---" for name in headings]
-    table = [_joined(headings), f"|{'|'.join(aligned)}|", *(_joined(list(line.values())) for line in lines)]
-    return "\n".join([*table, "", *(f"<sub>{origin}</sub>" for origin in origins)])
+    left = [any(line[name][:1] not in "0123456789" for line in lines) for name in headings]
+    table = markdown_table(headings, (list(line.values()) for line in lines), left)
+    return "\n".join([table, "", *(f"<sub>{origin}</sub>" for origin in origins)])
 
 
 def replace(page: str, name: str, table: str) -> str:
@@ -24,7 +25,3 @@ def replace(page: str, name: str, table: str) -> str:
 def origin(hardware: str, versions: dict[str, str], repeats: int) -> str:
     libraries = ", ".join(f"{name.replace('_', '-')} {version}" for name, version in versions.items())
     return f"{hardware}; {libraries}{f'; the median of {repeats} repeats' * (repeats > 1)}."
-
-
-def _joined(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
