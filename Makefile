@@ -43,7 +43,7 @@ lint: $(FOR_TESTING) ## Run ruff and mypy
 
 # To keep host backtraces, the sanitizer holds on to Python's frames, and so to their tensors.
 SANITIZED = --show-backtrace device --target-processes all --error-exitcode 1 --kernel-name kns=ops_ \
-	$(PYTHON) -m pytest -q --ignore tests/runner --ignore-glob '*/test_benchmarks.py' $(ARGS)
+	$(PYTHON) -m pytest -q tests/kernels --ignore-glob '*/test_benchmarks.py' $(ARGS)
 sanitize: memcheck memcheck-pooled racecheck ## Run the kernels' GPU tests under compute-sanitizer
 
 # Without torch's allocator each tensor has bounds of its own. Tests marked `pooled` cannot do without it.
@@ -84,7 +84,7 @@ MEASURE = $(NEW_FOLDER) && $(PYTHON) -m runner $(if $(SWEEP),sweep=$(SWEEP)) rep
 # A row that fails keeps its own table from being rewritten, and no other.
 bench: $(FOR_RUNNING) ## Measure every family, and rewrite the tables of docs/performance.md
 	$(NEW_FOLDER) && $(PYTHON) -m runner sweep=bench $(ARGS) out=$$out; status=$$?; \
-	test $$status -le 1 && $(PYTHON) -m figures $(FIGURES_ARGS) $$out && exit $$status
+	test $$status -le 1 && $(PYTHON) -m docs.figures $(FIGURES_ARGS) $$out && exit $$status
 
 baseline: $(FOR_RUNNING) ## Measure SWEEP in REPEATS fresh workers, and keep the result as BASELINE
 	$(MEASURE) && mkdir -p "$(dir $(BASELINE))" && cp $$out/summary.json "$(BASELINE)"
@@ -95,7 +95,7 @@ regress: $(FOR_RUNNING) ## Measure SWEEP again, and fail if it is worse than BAS
 	$(PYTHON) -m runner compare "$(BASELINE)" $$out $(if $(IMPL),--impl $(IMPL)) $(COMPARE_ARGS)
 
 selfcheck: $(FOR_RUNNING) ## Test the measurements themselves; takes half an hour on a quiet machine
-	$(PYTHON) -m selfcheck $(ARGS)
+	$(PYTHON) -m tests.selfcheck $(ARGS)
 
 clean: ## Remove the environment and the tools' caches; runs are kept
 	rm -rf $(VENV) build *.egg-info .hypothesis .mypy_cache .pytest_cache .ruff_cache

@@ -1,0 +1,58 @@
+"""`python -m docs.figures RUN...`"""
+
+import argparse
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from docs.figures import commands, page, tables
+from docs.figures.lookup import Absent, Lookup
+from runner.errors import UsageError
+from runner.results import frame
+from runner.results.text import counted
+
+PAGE = Path(__file__).parents[1] / "performance.md"
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m docs.figures", description="Rewrite each table that the runs fill."
+    )
+    parser.add_argument("RUN", nargs="*", help="a run's folder or summary; a later one wins")
+    parser.add_argument("--commands", action="store_true", help="time the commands of the last table too")
+    parser.add_argument("--page", type=Path, default=PAGE)
+    arguments = parser.parse_args(argv)
+    try:
+        text = arguments.page.read_text(encoding="utf-8")
+        runs = [frame.read(run) for run in arguments.RUN]
+        makers: dict[str, Callable[[], str]] = {
+            name: functools.partial(_from_rows, table, runs) for name, table in tables.TABLES.items() if runs
+        }
+        if arguments.commands:
+            makers["commands"] = commands.table
+        rewritten = 0
+        for name, make in makers.items():
+            try:
+                text = page.replace(text, name, make())
+                rewritten += 1
+            except Absent as absent:
+                print(f"{name} is kept as it was: {absent}", file=sys.stderr)
+        if not rewritten:
+            raise UsageError("these runs fill no table")
+        arguments.page.write_text(text, encoding="utf-8")
+    except (UsageError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    print(f"{counted(rewritten, 'table')} rewritten in {arguments.page}", file=sys.stderr)
+    return 0
+
+
+def _from_rows(table: tables.Table, runs: list[frame.Results]) -> str:
+    lookup = Lookup(runs)
+    lines = list(table(lookup))
+    return page.markdown(lines, lookup.origins())
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,162 @@
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from ops import sparsity
+from ops.backend import panels
+from ops.sparsity.linear import codes, formats
+from ops.sparsity.linear.tiling import TILINGS, tiling_for
+from tests.kernels.embeddings.support import assert_same, normal
+from tests.kernels.sparsity.linear.support import converted
+from tests.kernels.sparsity.support import BFLOAT, HALF, assert_near
+
+pytest.importorskip("numba_cuda")
+from ops.sparsity.linear import cuda, input_kernel, product_kernel
+from tests.support import emulator
+
+pytestmark = pytest.mark.xdist_group("emulated_linear")
+SIZES = {"semi": 0, "int8": 0, "int4": 128, "block": 64}
+EVERY_TILING = [(kind, tiling) for kind, tilings in TILINGS.items() for tiling in tilings]
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hopper(request, monkeypatch):
+    """The device of the tensors that the Hopper kernels are given."""
+    device = torch.device("cuda" if request.param == "cuda" else "cpu")
+    if request.param == "emulated":
+        emulator.install(monkeypatch)
+        monkeypatch.setattr(formats, "_has_kernel", lambda *layer: True)
+        monkeypatch.setattr(formats, "_kernels", lambda device: cuda)
+        monkeypatch.setattr(cuda.backend, "multiprocessors", lambda device: 2)
+    elif not panels.is_hopper(device):
+        pytest.skip("needs a Hopper GPU")
+    yield device
+    cuda._plan.cache_clear()
+    panels.tensor_map.cache_clear()
+
+
+def layer_of(kind, inputs, outputs, device, dtype=HALF, size=None, bias=True):
+    torch.manual_seed(0)
+    sized = {"int4": sparsity.Int4SemiSparseConfig, "block": sparsity.BlockSparseWeightConfig}.get(kind)
+    layer = nn.Linear(inputs, outputs, bias, dtype=dtype).requires_grad_(False).to(device)
+    return converted(layer, kind, sized and sized(size or SIZES[kind]))
+
+
+def assert_right(layer, x):
+    """Each element is within a rounding of its exact value, and a little for the float32 sums."""
+    weight = layer.weight.float().to_dense().double()
+    given = torch.mul(*codes.of_input(x)) if layer.weight.kind == "int8" else x
+    want = given.double() @ weight.t() + (0 if layer.bias is None else layer.bias.double())
+    got = layer(x)
+    assert (got.dtype, got.is_contiguous()) == (x.dtype, True)
+    torch.testing.assert_close(got.double(), want, rtol=torch.finfo(x.dtype).eps, atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "tiling"), EVERY_TILING, ids=str)
+def test_every_tiling_handles_edges_and_several_tiles_and_rounds_of_stages(kind, tiling, hopper, monkeypatch):
+    monkeypatch.setattr(cuda, "tiling_for", lambda *sizes: tiling)
+    monkeypatch.setattr(cuda, "BAND_BYTES", 2 * tiling.rows * 1200)
+    rows, inputs, outputs = (2 * tiling.rows + 3, 584, 270) if hopper.type == "cpu" else (700, 2120, 4302)
+    assert_right(layer_of(kind, inputs, outputs, hopper), normal(rows, inputs, device=hopper))
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [
+        ("semi", 0),
+        ("int8", 0),
+        ("int4", 32),
+        ("int4", 64),
+        ("int4", 512),
+        ("block", 16),
+        ("block", 32),
+        ("block", 128),
+    ],
+)
+def test_bfloat16_and_other_sizes_of_groups_and_blocks(kind, size, hopper):
+    layer = layer_of(kind, 1027, 133, hopper, BFLOAT, size, bias=False)
+    assert_right(layer, normal(5, 2 * 1027, dtype=BFLOAT, device=hopper)[:, ::2])
+
+
+def test_a_layer_with_no_blocks_gives_its_bias(hopper):
+    layer = nn.Linear(64, 70, device=hopper, dtype=HALF).requires_grad_(False)
+    layer.weight.zero_()
+    sparsity.sparsify_(layer, sparsity.BlockSparseWeightConfig())
+    assert_same(layer(normal(3, 64, device=hopper)), layer.bias.expand(3, 70))
+
+
+def test_an_unaligned_input_and_a_strided_bias_work(hopper):
+    layer = layer_of("semi", 64, 64, hopper)
+    layer.bias.data = normal(128, device=hopper)[::2]
+    assert_right(layer, normal(3 * 64 + 1, device=hopper)[1:].view(3, 64))
+
+
+@pytest.mark.parametrize("dtype", [HALF, BFLOAT], ids=str)
+def test_inputs_are_quantised_to_the_same_bits_as_in_torch(dtype, hopper):
+    sizes = torch.tensor([0, 1e-7, 1e-4, 0.3, 1, 7, 1e4], device=hopper)[:, None]
+    x = (normal(7, 8208, device=hopper) * sizes).to(dtype)
+    signed, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(7, 1, dtype=torch.float32)
+    input_kernel.quantize(dtype).on(hopper.index or 0, 7)(
+        x.data_ptr(), signed.data_ptr(), scales.data_ptr(), 8208
+    )
+    assert_same([signed.to(dtype), scales], list(codes.of_input(x.cpu())))
+
+
+def test_a_nan_or_an_infinity_in_an_int8_input_spoils_its_row_alone(hopper):
+    layer, x = layer_of("int8", 64, 8, hopper), normal(3, 64, device=hopper)
+    x[0, 5], x[2, 9] = torch.nan, torch.inf
+    assert layer(x).isnan().sum(1).tolist() == [8, 0, 8]
+
+
+@pytest.mark.parametrize(("kind", "tiling"), EVERY_TILING, ids=str)
+def test_compiles_without_a_gpu_stays_in_registers_and_overlaps_its_products(kind, tiling):
+    log = emulator.compiled(product_kernel.kernel(kind, HALF, SIZES[kind], tiling), (9, 0)).resources
+    # The largest int4 tile keeps two words on the stack.
+    assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log))) <= 8 * (kind == "int4")
+    assert "serialized" not in log
+
+
+@pytest.mark.parametrize("kind", TILINGS)
+def test_few_rows_get_a_small_tile_and_many_a_large_one(kind):
+    chosen = [tiling_for(kind, SIZES[kind], rows, 24576, 132) for rows in (1, 16, 2048)]
+    assert chosen == [min(TILINGS[kind]), min(TILINGS[kind]), max(TILINGS[kind])]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("config", "need"),
+    [
+        (sparsity.BlockSparseWeightConfig(24), "blocks of 16"),
+        (sparsity.Int4SemiSparseConfig(48), "groups of 32"),
+    ],
+)
+def test_a_size_without_a_kernel_warns_and_falls_back(config, need):
+    layer, x = nn.Linear(96, 48, device="cuda", dtype=HALF), normal(5, 96, device="cuda")
+    with pytest.warns(UserWarning, match=f"falls back .* since the kernel needs ({need}|a Hopper)"):
+        sparsity.sparsify_(layer, config)
+    assert_near(layer(x), x.float() @ layer.weight.to_dense().float().t() + layer.bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", TILINGS)
+def test_gives_the_same_bits_at_every_call_and_on_any_stream(kind):
+    layer, x = layer_of(kind, 2048, 1152, "cuda"), normal(40, 2048, device="cuda")
+    want = layer(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert_same([layer(x) for _ in range(3)], [want] * 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.pooled
+@pytest.mark.parametrize(("inputs", "outputs"), [(64, 4096), (4096, 64)])
+@pytest.mark.parametrize("kind", ["semi", "int8"])
+def test_more_than_2_to_the_31_elements_work(kind, inputs, outputs, free_gib):
+    free_gib(12)
+    layer, x = (
+        layer_of(kind, inputs, outputs, "cuda"),
+        torch.randn(2**19 + 5, inputs, device="cuda", dtype=HALF),
+    )
+    assert_near(layer(x)[-9:], layer(x[-9:]))

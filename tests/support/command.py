@@ -1,0 +1,81 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import runner
+from tests.support import ROOT
+
+PROJECT = Path(__file__).with_name("projects") / "checks"
+COMMAND = [sys.executable, "-m", "runner"]
+
+
+def environment(**more):
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""} | more
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+    folder: Path
+
+    @property
+    def run(self):
+        return (self.folder / "outputs" / "latest").resolve()
+
+    @property
+    def rows(self):
+        assert self.run.exists(), self.err
+        return runner.load(self.run)
+
+    def row(self, impl, **where):
+        rows = self.rows
+        for column, value in {"impl": impl, **where}.items():
+            rows = rows[rows[column] == value]
+        assert len(rows) == 1, rows
+        return rows.iloc[0]
+
+    def assert_all_ok(self):
+        assert self.rows.query("status != 'ok'")[["op", "dtype", "impl", "reason"]].values.tolist() == []
+        assert self.code == 0, self.err
+
+    def assert_refused(self, *words):
+        assert self.code == 2, self.out + self.err
+        assert len(self.err.splitlines()) == 1, self.err
+        assert self.err.startswith("error: ")
+        assert [word for word in words if word not in self.err] == [], self.err
+
+
+def opsweep(folder, *args, env=None, **options):
+    """Runs the real command in `folder`."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, args)], cwd=folder, env=environment(**env or {}), capture_output=True, text=True,
+        timeout=600, **options,
+    )  # fmt: skip
+    return Outcome(done.returncode, done.stdout, done.stderr, Path(folder))
+
+
+def quickly(folder, *args, config=PROJECT, device="cpu", **options):
+    return opsweep(folder, "--config-dir", config, "timing=quick", f"device={device}", *args, **options)
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(
+            content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+        )
+    return folder
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

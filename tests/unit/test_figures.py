@@ -1,0 +1,88 @@
+"""The tables of docs/performance.md, from made-up times for the cases that `sweep=bench` plans."""
+
+import json
+import re
+
+import pytest
+
+from docs.figures import commands, tables
+from docs.figures.__main__ import PAGE, main
+from runner.config import command, plan, source
+from runner.config.catalog import Catalog
+from runner.results import rows
+
+TIMES_US = {"numba": 10.0, "compiled": 30.0, "fbgemm": 25.0}
+
+
+def summary(path, *words, edit=lambda row: None):
+    catalog, made = Catalog(), {}
+    source.install(catalog)
+    for case in plan.plan_command(command.parse(["sweep=bench", *words], catalog), catalog).cases:
+        for impl in case.impls:
+            time_us = TIMES_US.get(impl.name, 40.0)
+            row = rows.identity(case, impl) | {"status": "ok", "hardware": f"Some {case.device.name}"}
+            row |= {"time_us": time_us, "call_us": time_us + 10, "repeats": 3, "gb_per_s": 50.0}
+            row |= {"speedup": TIMES_US.get(case.baseline, 40.0) / time_us, "roof_fraction": 0.5}
+            edit(row)
+            made[rows.key_of(row)] = row
+    record = {"format_version": 1, "versions": {"torch": "9.1", "numba": "8", "fbgemm_gpu": "7"}}
+    path.write_text(json.dumps(record | {"rows": list(made.values())}))
+    return str(path)
+
+
+def marked(page):
+    return dict(re.findall(r"(?s)<!-- table: (\w+) -->(.*?)<!-- end -->", page.read_text()))
+
+
+@pytest.fixture
+def page(tmp_path):
+    (tmp_path / "page.md").write_text(PAGE.read_text())
+    return tmp_path / "page.md"
+
+
+def test_every_table_of_the_page_is_one_that_is_regenerated():
+    assert set(marked(PAGE)) == {*tables.TABLES, "commands"}
+    assert "|" not in re.sub(r"(?s)<!-- table.*?<!-- end -->", "", PAGE.read_text())
+
+
+def test_the_bench_sweep_fills_every_table(page, tmp_path, capsys):
+    assert main([summary(tmp_path / "run.1.json"), "--page", str(page)]) == 0
+    assert "kept" not in capsys.readouterr().err
+    found = marked(page)
+    assert [name for name, table in found.items() if "Some " not in table] == ["commands"]
+    calibration = "| 5,000 | half | `plain` | 10.0 µs | 40.0 µs | 25.0 µs | 2.50x | 20.0 µs | 1.75x | 50% |"
+    assert calibration in found["calibration_gpu"]
+    assert "| ConvNeXt-T | 3.00x | 3.00x | 3.00x | 3.00x |" in found["depthwise_models"]
+    assert "Some cpu; torch 9.1, numba 8, fbgemm-gpu 7; the median of 3 repeats." in found["embeddings_cpu"]
+    outside = [re.sub(r"(?s)<!-- table.*?<!-- end -->", "", one.read_text()) for one in (page, PAGE)]
+    assert outside[0] == outside[1]
+
+
+def test_a_table_that_lacks_a_time_is_kept_and_named(page, tmp_path, capsys):
+    def spoil(row):
+        if (row["op"], row["impl"]) == ("tbe", "numba"):
+            row.update(status="wrong", reason="it differs")
+
+    assert main([summary(tmp_path / "cpu.json", "only_on=cpu", edit=spoil), "--page", str(page)]) == 0
+    changed = {name for name, table in marked(page).items() if table != marked(PAGE)[name]}
+    assert changed == {"calibration_cpu", "depthwise_cpu", "linear_cpu"}
+    told = capsys.readouterr().err
+    assert "embeddings_cpu is kept as it was: numba for tbe default on cpu is wrong: it differs" in told
+    assert "mlps is kept as it was: no run has dense" in told
+
+
+def test_rows_that_were_measured_otherwise_fill_no_table(page, tmp_path, capsys):
+    run = summary(tmp_path / "hot.json", "only_on=cuda", "timing.cache=hot")
+    assert main([run, "--page", str(page)]) == 2
+    assert "these runs fill no table" in capsys.readouterr().err
+    assert page.read_text() == PAGE.read_text()
+
+
+def test_commands_are_timed_unless_one_fails(page, monkeypatch, capsys):
+    monkeypatch.setattr(commands, "REPEATS", 1)
+    monkeypatch.setattr(commands, "COMMANDS", {"--version": 0, "op=hbcc": 0})
+    assert main(["--commands", "--page", str(page)]) == 2
+    assert "`op=hbcc` ended with status 2" in capsys.readouterr().err
+    monkeypatch.setattr(commands, "COMMANDS", {"list hbc": 0})
+    assert main(["--commands", "--page", str(page)]) == 0
+    assert re.search(r"\| `python -m runner list hbc` \| [\d.]+ s \|", marked(page)["commands"])
