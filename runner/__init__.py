@@ -1,10 +1,21 @@
-"""Checks and times the kernels that YAML describes. `python -m runner --help` shows how."""
+"""Checks and times kernels. `bench` does it from Python, and `python -m runner --help` shows the command."""
 
+import importlib
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from runner.core.errors import UsageError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from runner.api.bench import bench
+    from runner.api.result import BenchResult
+
+__all__ = ["BenchResult", "UsageError", "bench", "load"]
+
+# These import torch, which the command's own process never does.
+_LAZY = {"bench": "runner.api.bench", "BenchResult": "runner.api.result"}
 
 
 def load(*runs: str | os.PathLike[str], repeats: bool = False) -> "pd.DataFrame":
@@ -15,3 +26,13 @@ def load(*runs: str | os.PathLike[str], repeats: bool = False) -> "pd.DataFrame"
     from runner.results import frame  # pandas is too slow to import at every start
 
     return frame.load(runs, repeats)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'runner' has no attribute '{name}'")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

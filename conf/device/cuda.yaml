@@ -1,6 +1,7 @@
 name: cuda
 aliases: [gpu]
-clock: runner.worker.cuda_clock.CudaClock
+backend: runner.worker.devices.cuda.CudaDevice
+timer: runner.worker.timers.cuda_events.CudaEventTimer
 editor: ops.backend.kernel_code.Editor  # for dump_code and manual_code
 cache: cold
 tie_below: 0.01  # a smaller relative difference is never a win

@@ -1,6 +1,7 @@
 name: rocm
 aliases: [hip]
-clock: runner.worker.rocm_clock.RocmClock
+backend: runner.worker.devices.rocm.RocmDevice
+timer: runner.worker.timers.cuda_events.CudaEventTimer
 never_with: cuda  # torch is built for one or the other
 cache: cold
 tie_below: 0.01  # a smaller relative difference is never a win

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from docs.figures import commands, page, tables
 from docs.figures.lookup import Absent, Lookup
-from runner.errors import UsageError
-from runner.results import frame
-from runner.results.text import counted
+from runner.core.errors import UsageError
+from runner.report.text import counted
+from runner.results.runs import Results, read
 
 PAGE = Path(__file__).parents[1] / "performance.md"
 
@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
     try:
         text = arguments.page.read_text(encoding="utf-8")
-        runs = [frame.read(run) for run in arguments.RUN]
+        runs = [read(run) for run in arguments.RUN]
         makers: dict[str, Callable[[], str]] = {
             name: functools.partial(_from_rows, table, runs) for name, table in tables.TABLES.items() if runs
         }
@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _from_rows(table: tables.Table, runs: list[frame.Results]) -> str:
+def _from_rows(table: tables.Table, runs: list[Results]) -> str:
     lookup = Lookup(runs)
     lines = list(table(lookup))
     return page.markdown(lines, lookup.origins())

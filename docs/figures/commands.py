@@ -10,7 +10,7 @@ from pathlib import Path
 
 from docs.figures import page
 from docs.figures.lookup import Absent
-from runner import machine
+from runner.system import machine
 
 REPEATS = 5
 # Each command's words, with the exit status that it should have.

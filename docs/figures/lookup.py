@@ -1,17 +1,18 @@
 """Finds a table's rows among stored runs, and remembers where they were measured."""
 
 import functools
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from docs.figures import page
-from runner.config import command, plan, source
+from runner.config import command, plan
 from runner.config.catalog import Catalog
-from runner.config.shapes import Shape, as_json
-from runner.results import text
-from runner.results.frame import Results
+from runner.config.compose import Composer
+from runner.config.shapes import Shape
+from runner.core.rows import as_json
+from runner.report import text
+from runner.results.runs import Results
 
 _CACHE = {"cuda": "cold"}
 # The libraries that a table names beside torch: the compiler on each device, and the peer of each impl.
@@ -27,9 +28,8 @@ class Absent(Exception):
 def shapes(op: str, names: str, *overrides: str) -> list[Shape]:
     """The cases of shape files, with every field."""
     catalog = Catalog()
-    source.install(catalog)
     words = [f"op={op}", f"shape={names}", "device=cpu", *overrides]
-    cases = plan.plan_command(command.parse(words, catalog), catalog).cases
+    cases = plan.plan_command(command.parse(words, catalog), Composer(catalog)).cases
     return list({as_json(case.shape): case.shape for case in cases}.values())
 
 
@@ -38,11 +38,11 @@ class Lookup:
         self._rows: dict[tuple[Any, ...], tuple[dict[Any, Any], Results]] = {}
         self._used: dict[tuple[str, int, str], dict[str, str]] = {}
         for run in runs:
-            for row in run.rows.to_dict("records"):
-                settings, device = json.loads(row["params"]), row["device"].partition(":")[0]
+            for row in run.rows:
+                settings, device = dict(row["params"]), row["device"].partition(":")[0]
                 threads = settings.pop("threads")
                 if settings == {"cache": _CACHE.get(device, "hot")} and not row["manual_code"]:
-                    case = row["op"], row["variant"], row["dtype"], device, row["shape"]
+                    case = row["op"], row["variant"], row["dtype"], device, as_json(row["shape"])
                     self._rows[*case, threads if device == "cpu" else 1, row["impl"]] = row, run
 
     def case(self, op: str, variant: str, dtype: str, device: str, shape: Shape, threads: int = 1) -> "Case":

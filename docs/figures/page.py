@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from runner.errors import UsageError
-from runner.results.escape import markdown_table
+from runner.core.errors import UsageError
+from runner.report.markdown import markdown_table
 
 Line = dict[str, str]  # the cells, by their headings
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from docs.figures.lookup import Case, Lookup, shapes
 from docs.figures.page import Line
-from runner.results.text import counted, significant, times_as_fast
+from runner.report.text import counted, significant, times_as_fast
 
 Table = Callable[[Lookup], Iterator[Line]]
 

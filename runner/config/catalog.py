@@ -1,12 +1,11 @@
 """The YAML files of every config group: the user's folders first, then the built-in one."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from runner.config.files import read_yaml
-from runner.errors import UsageError, unknown
+from runner.config.files import Document, read_yaml
+from runner.config.schema import SCHEMAS, Config, check_keys, whole_number
+from runner.core.errors import UsageError, unknown
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel has conf/ inside the package, and a checkout has it alongside.
@@ -22,6 +21,7 @@ class Catalog:
         for folder in self.folders:
             _check_folder(folder)
         self._groups: dict[str, dict[str, Path]] = {}
+        self._documents: dict[Path, Document] = {}
 
     def options(self, group: str) -> dict[str, Path]:
         """The files of a group by name. A user's file hides a built-in one."""
@@ -43,8 +43,22 @@ class Catalog:
         }
         return sorted(names if group else names & {*GROUPS, "hydra"})
 
-    def read(self, group: str, name: str) -> dict[str, Any]:
-        return dict(_read(self.options(group)[self.resolve(group, name)]))
+    def document(self, path: Path) -> Document:
+        if path not in self._documents:
+            self._documents[path] = read_yaml(path)
+        return self._documents[path]
+
+    def read(self, group: str, typed: str) -> Config:
+        """An option as a job holds it: with its name, and an op or a shape with its file."""
+        name = self.resolve(group, typed)
+        path = self.options(group)[name]
+        content = dict(self.document(path).content)
+        if group in SCHEMAS:
+            check_keys(content.keys() - {"defaults"}, SCHEMAS[group].__annotations__, str(path))
+            return {key: whole_number(value) for key, value in content.items()} | {"name": name}
+        if group == "op":
+            return {"name": name} | content | {FILE: str(path)}
+        return content | {FILE: str(path)} if group.startswith("shape/") else content
 
     def resolve(self, group: str, typed: str) -> str:
         """The option that `typed` means: its name, in any letter case, or one of its `aliases`."""
@@ -53,15 +67,11 @@ class Catalog:
             return typed
         names = {name.lower(): name for name in options}
         if group in ("dtype", "device"):
-            names |= {
-                alias: name for name, path in options.items() for alias in _read(path).get("aliases", ())
-            }
+            for name, path in options.items():
+                names |= dict.fromkeys(self.document(path).content.get("aliases", ()), name)
         if found := names.get(typed.lower().removeprefix("torch.")):
             return found
         raise unknown(group, typed, options if group == "op" else names)
-
-
-_read = functools.cache(read_yaml)
 
 
 def _yaml_files(folder: Path) -> dict[str, Path]:
@@ -81,9 +91,6 @@ def _yaml_files(folder: Path) -> dict[str, Path]:
 def _check_folder(folder: Path) -> None:
     if not folder.is_dir():
         raise UsageError(f"--config-dir {folder} is not a folder")
-    for name in ("ops", "runner"):
-        for module in (folder / f"{name}.py", *(folder / name).glob("*.py")):
-            if module.exists() and folder != _PACKAGE.parent:
-                raise UsageError(
-                    f"{module}: a module named '{name}' would clash with opsweep's own; rename it"
-                )
+    for module in (folder / "runner.py", *(folder / "runner").glob("*.py")):
+        if module.exists() and folder != _PACKAGE.parent:
+            raise UsageError(f"{module}: a module named 'runner' would clash with opsweep's own; rename it")

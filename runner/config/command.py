@@ -1,9 +1,9 @@
 """Turns overrides as people type them, and named sweeps, into overrides that Hydra takes."""
 
-import dataclasses
 import itertools
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,37 +13,41 @@ from hydra.errors import HydraException
 
 from runner.config import sweeps
 from runner.config.catalog import GROUPS, Catalog
-from runner.config.schema import Timing, count, whole_number
+from runner.config.schema import count, whole_number
 from runner.config.shapes import MOST_CASES
-from runner.errors import UsageError, unknown
+from runner.core.case import Timing
+from runner.core.errors import UsageError, unknown
 
 MOST_JOBS = 10_000
 _KEYS = (
     *GROUPS, "variant", "impl", "threads", "seed", "repeats", "out", "only_on", "profile", "dump_code",
     "manual_code",
 )  # fmt: skip
-_TIMING_KEYS = [f"timing.{member.name}" for member in dataclasses.fields(Timing)]
+_TIMING_KEYS = [f"timing.{name}" for name in Timing.__annotations__]
 # Rows already differ by these, so sweeping them needs no further entry in `params`.
 _IN_THE_ROW = ("op", "shape", "dtype", "device", "threads", "timing.cache", "timing.cuda_graph")
 
 
 @dataclass(frozen=True)
-class Multirun:
-    """One Hydra multirun: for each key, the values to sweep, as Hydra spells them."""
+class SweepPart:
+    """One Hydra multirun."""
 
-    axes: dict[str, list[str]]
+    axes: dict[str, list[str]]  # for each key, the values to sweep, as Hydra spells them
+    # The values of each `shape.FIELD`. They go round Hydra, which takes a millisecond to read each.
+    shape_overrides: dict[str, list[Any]]
 
-    def overrides(self) -> list[str]:
-        return [f"{key}={','.join(values)}" if values else key for key, values in self.axes.items()]
-
-    def jobs(self) -> list[list[str]]:
+    def jobs(self) -> Iterator[tuple[str, ...]]:
+        """Each job's overrides, one for each axis."""
         choices = ([f"{key}={value}" for value in values] or [key] for key, values in self.axes.items())
-        return [list(job) for job in itertools.product(*choices)]
+        return itertools.product(*choices)
+
+    def spelt_shape_overrides(self) -> list[str]:
+        return [f"++shape_overrides.{name}={_spell(values)}" for name, values in self.shape_overrides.items()]
 
 
 @dataclass(frozen=True)
 class Command:
-    multiruns: list[Multirun]
+    parts: list[SweepPart]
     repeats: int
     out: str | None
     dump_code: bool
@@ -53,7 +57,7 @@ class Command:
 def parse(typed: list[str], catalog: Catalog) -> Command:
     """What is typed wins over what a named sweep says."""
     given = _by_key(_rejoin(typed))
-    parts: list[tuple[str, dict[str, str]]] = [("", given)]
+    written: list[tuple[str, dict[str, str]]] = [("", given)]
     if "sweep" in given:
         named = sweeps.parts(given.pop("sweep").split(","), catalog)
         if given.get("hydra/launcher") == "basic":  # it has none of another launcher's keys
@@ -61,10 +65,10 @@ def parse(typed: list[str], catalog: Catalog) -> Command:
                 (file, {key: values for key, values in part.items() if "hydra.launcher." not in key})
                 for file, part in named
             ]
-        parts = [(f"{file}: ", _as_typed(part) | given) for file, part in named]
+        written = [(f"{file}: ", _as_typed(part) | given) for file, part in named]
 
-    multiruns, repeats, out, code = [], 1, None, set()
-    for source, part in parts:
+    parts, repeats, out, code = [], 1, None, set()
+    for source, part in written:
         try:
             out = part.pop("out", out)
             if "repeats" in part:
@@ -72,15 +76,15 @@ def parse(typed: list[str], catalog: Catalog) -> Command:
                 repeats = max(repeats, count(values if values[1:] else values[0], "repeats", least=1))
             code.add(_code_options(part.pop("dump_code", "false"), part.pop("manual_code", "null")))
             if _keep_to_devices(part, catalog):
-                multiruns.append(_multirun(part, catalog))
+                parts.append(_part(part, catalog))
         except UsageError as error:
             ours = source and not any(text in str(error) for text in (*given, *given.values()))
             raise UsageError(f"{source}{error}") if ours else error from None
-    if not multiruns:
+    if not parts:
         raise UsageError("only_on leaves nothing to measure: no part of the sweep is for such a device")
     if len(code) > 1:  # a worker loads each kernel once
         raise UsageError("dump_code and manual_code hold for a whole run, so its parts must agree on them")
-    return Command(multiruns, repeats, out or None, *code.pop())
+    return Command(parts, repeats, out or None, *code.pop())
 
 
 def quoted(text: str) -> str:
@@ -150,8 +154,9 @@ def _kinds(device: str, catalog: Catalog) -> set[str]:
     return set(catalog.read("device", kind).get("each_present") or [kind])
 
 
-def _multirun(given: dict[str, str], catalog: Catalog) -> Multirun:
+def _part(given: dict[str, str], catalog: Catalog) -> SweepPart:
     axes: dict[str, list[str]] = {}
+    shape_overrides = {}
     ops = _options("op", given.pop("op"), catalog) if "op" in given else []
     if ops:
         axes["op"] = [quoted(op) for op in ops]
@@ -168,7 +173,9 @@ def _multirun(given: dict[str, str], catalog: Catalog) -> Multirun:
             field = re.sub(r"^shape\.(grid\.)?", "", key)
             values = _values(_override(key, text))
             listed = key.startswith("shape.grid.") and isinstance(values[0], list) and len(values) == 1
-            axes[f"++shape_overrides.{field}"] = [_spell(values[0] if listed else values)]
+            shape_overrides[field] = _plain(values[0] if listed else values)
+            if "${" in text:  # Hydra resolves it
+                axes[f"++shape_overrides.{field}"] = [_spell(shape_overrides.pop(field))]
         elif key in ("threads", "seed"):
             least = int(key == "threads")
             axes[key] = [str(count(value, key, least)) for value in _values(_override(key, text))]
@@ -193,14 +200,14 @@ def _multirun(given: dict[str, str], catalog: Catalog) -> Multirun:
         key.lstrip("+") for key, values in axes.items() if len(values) > 1 and key not in _IN_THE_ROW
     ]:
         axes["swept"] = [_spell(swept)]
-    return Multirun(axes)
+    return SweepPart(axes, shape_overrides)
 
 
 def _options(group: str, text: str, catalog: Catalog) -> list[str]:
     names = []
     for typed in _names(group, text, list(catalog.options(group))):
         name, colon, index = typed.partition(":") if group == "device" else (typed, "", "")
-        if colon and (not index.isdecimal() or "clock" not in catalog.read(group, name)):
+        if colon and (not index.isdecimal() or "backend" not in catalog.read(group, name)):
             raise UsageError(f"device={typed}: write a device and its number, as in cuda:0")
         names.append(catalog.resolve(group, name) + (f":{int(index)}" if colon else ""))
     return list(dict.fromkeys(names))
@@ -250,6 +257,14 @@ def _values(override: Override) -> list[Any]:
     if not 0 < len(values) <= MOST_CASES:
         raise UsageError(f"{override.input_line} must have from 1 to {MOST_CASES:,} values")
     return values
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {key: _plain(inner) for key, inner in value.items()}
+    return value.text if isinstance(value, QuotedString) else None if value == "None" else value
 
 
 def _spell(value: Any) -> str:

@@ -1,19 +1,19 @@
 """Reads one YAML file, as people and their editors save it."""
 
-import codecs
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
-from runner.errors import UsageError
+from runner.core.errors import UsageError
 
 MOST_BYTES = 1_000_000
 MOST_VALUES = 200_000  # once aliases are expanded
 
 # Text from a web page has no-break spaces where YAML needs plain ones.
-_PASTED_SPACES = re.compile(r"(?:^|(?<=[:,-]))[ \xa0]+", re.MULTILINE)
+_PASTED_SPACES = re.compile(r"(?:^|(?<=[:,\ufeff-]))[ \xa0]+", re.MULTILINE)
+_PACKAGE_HEADER = re.compile(r"^\ufeff?#\s*@package:?\s+(\S+)", re.MULTILINE)
 _MERGE, _NULL, _INT, _FLOAT = (f"tag:yaml.org,2002:{name}" for name in ("merge", "null", "int", "float"))
 
 
@@ -26,6 +26,15 @@ class _Loader(yaml.SafeLoader):
         ]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)
+        self.buffer = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), self.buffer)
+
+
+class Document(NamedTuple):
+    content: dict[str, Any]
+    package: str | None  # of Hydra's `# @package` header
 
 
 def _construct_int(_: yaml.SafeLoader, node: Any) -> int:
@@ -40,36 +49,23 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor(_INT, _construct_int)
 
 
-def read_text(path: Path) -> str:
+def read_yaml(path: Path) -> Document:
     try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"{path}: {error.strerror}") from None
-    if len(data) > MOST_BYTES:
-        raise UsageError(f"{path}: a YAML file may have at most 1 MB; write many cases as a `grid:`")
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}:{line}: this is not UTF-8 or UTF-16 text; save the file as UTF-8") from None
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    text = _PASTED_SPACES.sub(lambda found: " " * len(found[0]), read_text(path))
-    try:
-        loader = _Loader(text)
+        if path.stat().st_size > MOST_BYTES:
+            raise UsageError(f"{path}: a YAML file may have at most 1 MB; write many cases as a `grid:`")
+        loader = _Loader(data := path.read_bytes())
+        header = _PACKAGE_HEADER.search(loader.buffer)
         root = loader.get_single_node()
         if root is not None:
             _inspect(root, {}, path)
         content = None if root is None else loader.construct_document(root)
+    except UsageError:
+        raise
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise UsageError(f"{path}:{line}: {error.reason}; save the file as plain text in UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         tab = "'\\t'" in (error.problem or "")
@@ -83,7 +79,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: the file is empty")
     if not isinstance(content, dict):
         raise UsageError(f"{path}: expected lines of `key: value`, with a space after the colon")
-    return content
+    return Document(content, header[1] if header else None)
 
 
 def _inspect(node: yaml.Node, sizes: dict[int, int], path: Path) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.config.catalog import Catalog
 from runner.config.schema import as_list, count, whole_number
-from runner.errors import UsageError, unknown
+from runner.core.errors import UsageError, unknown
 
 DISTRIBUTIONS = ("normal", "uniform", "lognormal", "zeros", "ones")
 _EXACT_DTYPES = ("int64", "int32", "int16", "int8", "uint8", "bool")

@@ -1,14 +1,13 @@
 """Expands a shape file into the fields of each case."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from runner.config.catalog import FILE
 from runner.config.schema import as_list, whole_number
-from runner.errors import UsageError
+from runner.core.errors import UsageError
 
 MOST_CASES = 100_000
 
@@ -31,11 +30,6 @@ def expand(config: Shape, overrides: Shape) -> list[tuple[Shape, str]]:
 
 def written_fields(config: Shape) -> list[str]:
     return list(dict.fromkeys(name for grid, _ in _grids(config, {}, "") for name in grid))
-
-
-def as_json(fields: dict[str, Any]) -> str:
-    """One spelling for equal fields, whatever their order."""
-    return json.dumps(fields, sort_keys=True)
 
 
 def _grids(block: Any, outer: Shape, file: str) -> Iterator[tuple[Shape, str]]:

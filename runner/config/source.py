@@ -5,27 +5,20 @@ with a traceback.
 """
 
 import json
-import re
 from typing import Any
 
-from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
-from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.catalog import BUILT_IN, FILE, Catalog
-from runner.config.files import read_text, read_yaml
-from runner.config.schema import SCHEMAS, Job, check_keys, whole_numbers
-from runner.errors import UsageError
-
-_PACKAGE_HEADER = re.compile(r"^#\s*@package:?\s+(\S+)", re.MULTILINE)
+from runner.config.catalog import BUILT_IN, Catalog
+from runner.core.errors import UsageError
 
 
 class CatalogSource(ConfigSource):
+    """Its path is the catalog's folders, as JSON, so that they travel with a launcher's jobs."""
+
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider=provider, path=path)
         self._catalog = Catalog(json.loads(self.path))
@@ -61,28 +54,18 @@ class CatalogSource(ConfigSource):
         content: dict[str, Any]
         if path is None:
             # `all`, or the default shape of an op that has no shape files.
-            files = [self._content(group, other) for other in self._catalog.options(group)]
-            content, header = {"cases": files} if files else {}, None
+            files = [self._catalog.read(group, other) for other in self._catalog.options(group)]
+            content, package = {"cases": files} if files else {}, None
         else:
-            content = self._content(group, name) if group else read_yaml(path)
-            header = _PACKAGE_HEADER.search(read_text(path))
+            content, package = self._catalog.document(path)
+            content = self._catalog.read(group, name) if group else content
         if index:
             content = content | {"name": f"{name}:{index}"}
         try:
             config = OmegaConf.create(content)
         except OmegaConfBaseException as error:
             raise UsageError(f"{path}: {error.full_key}: {str(error).splitlines()[0]}") from None
-        package = {"package": header[1] if header else None}
-        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, package)
-
-    def _content(self, group: str, name: str) -> dict[str, Any]:
-        content, path = self._catalog.read(group, name), str(self._catalog.options(group)[name])
-        if group in SCHEMAS:
-            check_keys(SCHEMAS[group], content.keys() - {"defaults"}, path)
-            return whole_numbers(content) | {"name": name}
-        if group == "op":
-            return {"name": name} | content | {FILE: path}
-        return content | {FILE: path} if group.startswith("shape/") else content
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, {"package": package})
 
     def _is_made_up(self, group: str, name: str) -> bool:
         if not group.startswith("shape/"):
@@ -90,21 +73,6 @@ class CatalogSource(ConfigSource):
         if group == "shape/None":  # before its jobs, Hydra composes once without the keys that are swept
             return True
         return name == "all" or (name == "default" and not self._catalog.options(group))
-
-
-class _SearchPath(SearchPathPlugin):
-    folders = "[]"
-
-    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        search_path.append("opsweep", f"{CatalogSource.scheme()}://{self.folders}")
-
-
-def install(catalog: Catalog) -> None:
-    """Makes Hydra compose from `catalog` from now on."""
-    _SearchPath.folders = json.dumps([str(folder) for folder in catalog.folders])
-    Plugins.instance().register(CatalogSource)
-    Plugins.instance().register(_SearchPath)
-    ConfigStore.instance().store(name="schema", node=Job)
 
 
 def _split(config_path: str) -> tuple[str, str]:

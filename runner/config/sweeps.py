@@ -4,7 +4,7 @@ from typing import Any
 
 from runner.config.catalog import Catalog
 from runner.config.schema import as_list
-from runner.errors import UsageError
+from runner.core.errors import UsageError
 
 Part = dict[str, list[Any]]  # the values of each dotted key
 

@@ -1,1 +1,1 @@
-"""Rows: making, storing, loading, showing and comparing them."""
+"""Stored rows: writing, reading, querying and comparing them."""

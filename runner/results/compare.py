@@ -1,18 +1,16 @@
 """Matches the rows of two runs, and judges each change against how much fresh workers differ."""
 
-import functools
-import json
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import mpmath
+from scipy import special
 
-from runner import machine
-from runner.errors import UsageError, unknown
-from runner.results.frame import METRICS, Results, records
-from runner.results.rows import CASE, KEY, NOT_FAILED, Row
+from runner.core.errors import UsageError, unknown
+from runner.core.rows import KEY, NOT_FAILED, Row, case_of, key_of
+from runner.results.runs import METRICS, Results
+from runner.system import machine
 
 # Without repeats nothing says how much runs differ, so only a change by this factor is called.
 GROSS = 1.5
@@ -96,12 +94,12 @@ def compare(
 
 
 def _by_key(results: Results) -> dict[tuple[str, ...], Row]:
-    return {tuple(row[column] for column in KEY): row for row in records(results.rows)}
+    return {key_of(row): row for row in results.rows}
 
 
 def _places(row: Row) -> tuple[tuple[str, ...], ...]:
     """Where to look for a row's controls: in its own case, or else on its device."""
-    return tuple(row[column] for column in CASE), (row["device"],)
+    return case_of(row), (row["device"],)
 
 
 def figure(row: Row, metric: str) -> float | None:
@@ -112,7 +110,7 @@ def figure(row: Row, metric: str) -> float | None:
 
 def _log_costs(row: Row, metric: str) -> list[float]:
     """One for each repeat, signed so that more is worse. Empty if the row lacks the metric."""
-    values = json.loads(row["each_repeat"] or "{}").get(metric) or [row[metric]]
+    values = row["each_repeat"].get(metric) or [row[metric]]
     if None in values:
         return []
     return [math.log(max(value, 1e-12)) * (-1 if METRICS[metric] else 1) for value in values]
@@ -198,21 +196,7 @@ def _difference(before: list[float], after: list[float], alpha: float) -> tuple[
     sides = [(statistics.variance(values) / len(values), len(values) - 1) for values in (before, after)]
     variance = sum(share for share, _ in sides)
     freedom = variance**2 / (sum(share**2 / count for share, count in sides) or 1)
-    return change, _t_quantile(max(1.0, round(freedom, 1)), alpha) * math.sqrt(variance)
-
-
-@functools.cache
-def _t_quantile(freedom: float, alpha: float) -> float:
-    """The value that Student's t exceeds with chance `alpha`."""
-    low, high = 0.0, 20.0  # logarithms
-    for _ in range(24):
-        middle = (low + high) / 2
-        tail = (
-            mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + math.exp(2 * middle)), regularized=True)
-            / 2
-        )
-        low, high = (middle, high) if tail > alpha else (low, middle)
-    return math.exp(high)
+    return change, float(special.stdtrit(max(1.0, freedom), 1 - alpha)) * math.sqrt(variance)
 
 
 def _why_not(
@@ -222,8 +206,8 @@ def _why_not(
         return f"{'NEW' if before else 'OLD'} has no rows"
     if shared:
         return f"no row has {metric} in both"
-    for column in KEY:
-        old, new = (sorted({row[column] for row in side.values()}) for side in (before, after))
+    for place, column in enumerate(KEY):
+        old, new = (sorted({key[place] for key in side}) for side in (before, after))
         if not set(old) & set(new):
             return f"{column} is {old[0]} in OLD and {new[0]} in NEW"
     return f"no row has the same {', '.join(KEY)} in both"

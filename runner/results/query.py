@@ -1,21 +1,19 @@
-"""Rows filtered and pivoted on any column, or on any field of their JSON."""
+"""Rows filtered and pivoted on any column, or on any field within one."""
 
-import json
+import logging
 import math
 import operator
 import re
 import statistics
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner.errors import UsageError, suggest, unknown
-from runner.results.grid import Cell, Grid
-from runner.results.rows import FIGURES, Row
-from runner.results.text import compact, duration, significant, size, times_as_fast
-from runner.results.times import grouped
+from runner.core.errors import UsageError, suggest, unknown
+from runner.core.rows import FIGURES, Row, compact, grouped
+from runner.results import codec
 
+_log = logging.getLogger(__name__)
 NESTED = ("shape", "params", "metrics")
 # With the fields of `shape` and `params`, these tell one row from another.
 _IDENTITY = ("run", "op", "variant", "dtype", "device", "impl")
@@ -32,23 +30,18 @@ class Selection:
     lines: list[list[Any]]
     fields: list[str]  # what each column holds, which says how to show it
     title: str = ""
-    naming: int = 0  # as in `Grid`
+    naming: int = 0  # how many columns name the line
     crowded: int = 0  # cells that stand for several rows
 
 
 def flattened(rows: list[Row]) -> list[Row]:
-    """Adds a column such as `shape.cols` for each field that any row has."""
+    """As they are stored, and with a column such as `shape.cols` for each field that any row has."""
     nested = [
-        {
-            f"{column}.{name}": value
-            for column in NESTED
-            for name, value in json.loads(row[column] or "{}").items()
-        }
-        for row in rows
+        {f"{column}.{name}": row[column][name] for column in NESTED for name in row[column]} for row in rows
     ]
     names = dict.fromkeys(name for fields in nested for name in fields)
     blank = dict.fromkeys(sorted(names, key=lambda name: NESTED.index(name.partition(".")[0])))
-    return [row | blank | fields for row, fields in zip(rows, nested, strict=True)]
+    return [codec.encode(row) | blank | fields for row, fields in zip(rows, nested, strict=True)]
 
 
 def column(name: str, rows: list[Row], flag: str) -> str:
@@ -79,18 +72,18 @@ def where(rows: list[Row], conditions: Sequence[str]) -> list[Row]:
         if sign in _ORDERS:
             if (limit := _number(typed)) is None:
                 raise UsageError(f"--where {condition}: {sign} needs a number, not '{typed}'")
-            kept = [row for row in rows if _is_number(row[name]) and _ORDERS[sign](row[name], limit)]
+            kept = [row for row in rows if is_number(row[name]) and _ORDERS[sign](row[name], limit)]
         elif sign == "~":
-            kept = [row for row in rows if typed.lower() in _plain(row[name]).lower()]
+            kept = [row for row in rows if typed.lower() in plain(row[name]).lower()]
         else:
             wanted = [typed, *(one.strip() for one in _LIST_COMMA.split(typed))]
             kept = [row for row in rows if any(_equal(row[name], one) for one in wanted) != (sign == "!=")]
             if kept and not any(_equal(row[name], typed) for row in rows):
                 for one in wanted[1:]:  # a misspelt value would lose its rows, or keep them, in silence
                     if not any(_equal(row[name], one) for row in rows):
-                        print(f"warning: --where {condition}: no row's {name} is '{one}'", file=sys.stderr)
+                        _log.warning(f"--where {condition}: no row's {name} is '{one}'")
         if not kept:
-            values = dict.fromkeys(_plain(row[name]) for row in rows if row[name] not in (None, ""))
+            values = dict.fromkeys(plain(row[name]) for row in rows if row[name] not in (None, ""))
             hint = suggest(typed, values) if sign in ("=", "==") else ""
             raise UsageError(f"no row is left by --where {condition}{hint}")
         rows = kept
@@ -99,7 +92,7 @@ def where(rows: list[Row], conditions: Sequence[str]) -> list[Row]:
 
 def select(rows: list[Row], names: Sequence[str]) -> Selection:
     """A line for each row."""
-    naming = next((place for place, name in enumerate(names) if _is_figure(name)), len(names))
+    naming = next((place for place, name in enumerate(names) if is_figure(name)), len(names))
     return Selection([*names], [[row[name] for name in names] for row in rows], [*names], naming=naming)
 
 
@@ -109,15 +102,15 @@ def pivot(rows: list[Row], across: Sequence[str], down: Sequence[str], value: st
         raise UsageError(f"{both[0]} cannot be in both --pivot and --index")
     identity = [name for name in _IDENTITY if name in rows[0]]
     identity += [name for name in rows[0] if name.startswith(("shape.", "params."))]
-    same = [name for name in identity if len({_plain(row[name]) for row in rows}) == 1]
-    columns = grouped(rows, lambda row: tuple(_plain(row[name]) for name in across))
+    same = [name for name in identity if len({plain(row[name]) for row in rows}) == 1]
+    columns = grouped(rows, lambda row: tuple(plain(row[name]) for name in across))
     if not down:
         down = [name for name in identity if name not in (*same, *across)]
         down = [name for name in down if not _follows(name, across, list(columns.values()))]
 
     lines, crowded = [], 0
-    for its in grouped(rows, lambda row: tuple(_plain(row[name]) for name in down)).values():
-        cells = grouped(its, lambda row: tuple(_plain(row[name]) for name in across))
+    for its in grouped(rows, lambda row: tuple(plain(row[name]) for name in down)).values():
+        cells = grouped(its, lambda row: tuple(plain(row[name]) for name in across))
         crowded += sum(len(cell) > 1 for cell in cells.values())
         values = [_one_value([row[value] for row in cells.get(key, [])]) for key in columns]
         lines.append([*(its[0][name] for name in down), *values])
@@ -125,35 +118,11 @@ def pivot(rows: list[Row], across: Sequence[str], down: Sequence[str], value: st
         " ".join(_head(name, text, down) for name, text in zip(across, key, strict=True)) for key in columns
     ]
     shared = [name for name in same if name != "run" and rows[0][name] not in (None, "default")]
-    title = " ".join(_head(name, _plain(rows[0][name]), ()) for name in shared)
+    title = " ".join(_head(name, plain(rows[0][name]), ()) for name in shared)
     fields = [*down, *[value] * len(heads)]
     return Selection(
         [*down, *heads], lines, fields, f"{value} of {title}" if title else value, len(down), crowded
     )
-
-
-def as_grid(selection: Selection) -> Grid:
-    lines = [
-        [Cell(shown(field, value)) for field, value in zip(selection.fields, line, strict=True)]
-        for line in selection.lines
-    ]
-    worded = tuple(place for place, field in enumerate(selection.fields) if not _is_figure(field))
-    return Grid(selection.title, selection.heads, lines, selection.naming, worded)
-
-
-def shown(field: str, value: Any) -> str:
-    """Figures are rounded, and get their units."""
-    if not (_is_figure(field) and _is_number(value)) or field == "samples":
-        return _plain(value)
-    if field in FIGURES and field.endswith("_us"):
-        return duration(value)
-    if field.startswith("speedup"):
-        return times_as_fast(value)
-    if field == "peak_bytes":
-        return size(value)
-    if field == "roof_fraction":
-        return f"{value:.0%}"
-    return significant(value) if 0.1 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
 def _follows(name: str, across: Sequence[str], columns: list[list[Row]]) -> bool:
@@ -162,7 +131,7 @@ def _follows(name: str, across: Sequence[str], columns: list[list[Row]]) -> bool
         may = ("label" if name == "impl" else "shape") in across
     else:
         may = name == "run" or (name.startswith("params.") and "run" not in across)
-    return may and all(len({_plain(row[name]) for row in its}) == 1 for its in columns)
+    return may and all(len({plain(row[name]) for row in its}) == 1 for its in columns)
 
 
 def _head(name: str, text: str, taken: Sequence[str]) -> str:
@@ -174,20 +143,20 @@ def _one_value(values: list[Any]) -> Any:
     values = [value for value in values if value not in (None, "")]
     if len(values) < 2:
         return values[0] if values else None
-    if all(map(_is_number, values)):
+    if all(map(is_number, values)):
         return statistics.median(values)
-    return ", ".join(dict.fromkeys(map(_plain, values)))
+    return ", ".join(dict.fromkeys(map(plain, values)))
 
 
 def _equal(value: Any, typed: str) -> bool:
-    if _is_number(value):
+    if is_number(value):
         return bool(value == _number(typed))
     if isinstance(value, str):
         return value == typed
-    return _plain(value).lower() == typed.replace(" ", "").lower()
+    return plain(value).lower() == typed.replace(" ", "").lower()
 
 
-def _plain(value: Any) -> str:
+def plain(value: Any) -> str:
     return "" if value is None else compact(value)
 
 
@@ -199,9 +168,9 @@ def _number(typed: str) -> float | None:
     return None if math.isnan(number) else number
 
 
-def _is_number(value: Any) -> bool:
+def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _is_figure(name: str) -> bool:
+def is_figure(name: str) -> bool:
     return name in FIGURES or name.startswith("metrics.")

@@ -8,17 +8,18 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from runner.errors import UsageError
-from runner.results.rows import Row, key_of
+from runner.core.errors import UsageError
+from runner.core.rows import Row, repeat_key_of
+from runner.results import codec, migrate
+from runner.results.migrate import FORMAT_VERSION
 
-FORMAT_VERSION = 1
 OUTPUTS = Path("outputs")
 RECORD, ROWS, LOG, SUMMARY, CSV = "run.json", "rows.jsonl", "worker.log", "summary.json", "results.csv"
-DUMPED, EDITED, LAUNCHED = "code", "manual_code", "launched"  # folders
+TRACES, LAUNCHED = "traces", "launched"  # folders
 
 
 class Run:
@@ -46,6 +47,18 @@ class Run:
             if out:
                 raise UsageError(f"{out} already holds a run; choose another `out`, or `resume` that one")
         return cls(folder)
+
+    @classmethod
+    @contextlib.contextmanager
+    def beginning(cls, out: str | None) -> Iterator["Run"]:
+        """A new run, locked. It is removed again if what follows raises."""
+        run = cls.create(out)
+        try:
+            run.lock()
+            yield run
+        except BaseException:
+            run.discard()
+            raise
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Run":
@@ -117,8 +130,8 @@ class Run:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
-    def append(self, rows: list[Row], durable: bool = False) -> None:
-        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    def append(self, rows: Iterable[Row], durable: bool = False) -> None:
+        lines = "".join(json.dumps(codec.encode(row)) + "\n" for row in rows).encode()
         with writing(self.folder / ROWS), (self.folder / ROWS).open("ab") as file:
             file.write(lines)
             if durable:
@@ -126,7 +139,7 @@ class Run:
                 os.fsync(file.fileno())
 
     def attempts(self, task: int | None = None) -> list[Path]:
-        """The folders of launched jobs, by task and then by age. See `cluster.attempts`."""
+        """The folders of launched jobs, by task and then by age. See `execution.cluster.attempts`."""
         try:
             names = os.listdir(self.folder / LAUNCHED)
         except OSError:
@@ -139,12 +152,12 @@ class Run:
         """With those that launched jobs have stored and the command has not yet gathered."""
         # Rows are copied before they are deleted, so reading in this order misses none.
         waiting = [row for folder in self.attempts() for row in Run(folder).own_rows()]
-        first = {key_of(row): row for row in reversed(waiting)}
+        first = {repeat_key_of(row): row for row in reversed(waiting)}
         for row in self.own_rows():
             if first:
-                first.pop(key_of(row), None)
+                first.pop(repeat_key_of(row), None)
             yield row
-        yield from (row for row in waiting if first.get(key_of(row)) is row)
+        yield from (row for row in waiting if first.get(repeat_key_of(row)) is row)
 
     def own_rows(self) -> Iterator[Row]:
         """Leaves out a last line that was cut short."""
@@ -186,7 +199,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UsageError(
             f"{path} has format {version}, and this opsweep reads up to {FORMAT_VERSION}; upgrade it"
         )
-    return dict(record)
+    return migrate.to_current(record, version)
 
 
 @contextlib.contextmanager
@@ -200,7 +213,7 @@ def writing(path: Path) -> Iterator[None]:
 
 def _parse(line: bytes) -> Row | None:
     try:
-        row = json.loads(line)
+        stored = json.loads(line)
+        return codec.decode(stored) if isinstance(stored, dict) and "status" in stored else None
     except ValueError:
         return None
-    return row if isinstance(row, dict) and "status" in row else None

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
+
+from runner.worker import torch_private
 
 
 class Arguments:
@@ -14,11 +15,11 @@ class Arguments:
 
     def __init__(self, values: tuple[Any, ...]) -> None:
         self.values = values
-        self._held = [[_Held(leaf) for leaf in leaves(value) if _is_dense(leaf)] for value in values]
+        self._held = [[Snapshot(leaf) for leaf in leaves(value) if is_dense(leaf)] for value in values]
 
     def copy(self, widen: bool = False) -> tuple[Any, ...]:
         """Independent arguments with the same values and strides, or with floats as float64 if `widen`."""
-        copied: tuple[Any, ...] = pytree.tree_map(lambda leaf: _copy(leaf, widen), self.values)
+        copied: tuple[Any, ...] = torch_private.tree_map(lambda leaf: _copy(leaf, widen), self.values)
         return copied
 
     def originals(self) -> tuple[Any, ...]:
@@ -39,19 +40,29 @@ class Arguments:
 
     def overwritten_by(self, fresh: tuple[Any, ...]) -> "Arguments":
         """Writes `fresh` into the same tensors wherever it fits, to expose whatever remembers an address."""
-        (old, layout), (new, fresh_layout) = pytree.tree_flatten(self.values), pytree.tree_flatten(fresh)
+        (old, layout), (new, fresh_layout) = (
+            torch_private.tree_flatten(self.values),
+            torch_private.tree_flatten(fresh),
+        )
         if layout != fresh_layout:
             return Arguments(fresh)
         for index, (kept, drawn) in enumerate(zip(old, new, strict=True)):
-            if _is_dense(kept) and type(kept) is type(drawn) and _form(kept) == _form(drawn):
+            if is_dense(kept) and type(kept) is type(drawn) and _form(kept) == _form(drawn):
                 _memory(kept).copy_(_memory(drawn))
                 new[index] = kept
-        return Arguments(pytree.tree_unflatten(new, layout))
+        return Arguments(torch_private.tree_unflatten(new, layout))
+
+    def scale_floats(self, factor: float) -> None:
+        """In place, and once where two tensors overlap."""
+        for held in (held for argument in self._held for held in argument):
+            if (dtype := held.view.dtype).is_floating_point or dtype.is_complex:
+                wide = torch.float32 if dtype.itemsize == 1 else dtype  # 8-bit floats have no arithmetic
+                held.bytes.view(dtype).copy_(held.saved.view(dtype).to(wide) * factor)
 
     def same_as(self, other: "Arguments") -> bool:
         """Whether the two began with the same bytes in all their tensors."""
         ours, theirs = ([held.saved for argument in one._held for held in argument] for one in (self, other))
-        return 0 < len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
+        return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
 
     def tensors(self) -> Iterator[torch.Tensor]:
         return (held.view for argument in self._held for held in argument)
@@ -62,7 +73,7 @@ class Arguments:
 
 def leaves(values: Any) -> Iterator[Any]:
     """What is nested in `values`, with a module's parameters and buffers in its place."""
-    for leaf in pytree.tree_leaves(values):
+    for leaf in torch_private.tree_leaves(values):
         yield from (*leaf.parameters(), *leaf.buffers()) if isinstance(leaf, torch.nn.Module) else [leaf]
 
 
@@ -73,11 +84,13 @@ def extent(size: Sequence[int], strides: Sequence[int]) -> int:
 
 def tensor_bytes(values: Any) -> int:
     """The bytes of the tensors within `values`, with a broadcast element counted once."""
-    tensors = (torch.as_tensor(leaf) for leaf in leaves(values) if _is_dense(leaf))
+    tensors = (torch.as_tensor(leaf) for leaf in leaves(values) if is_dense(leaf))
     return sum(min(t.numel(), extent(t.shape, t.stride())) * t.element_size() for t in tensors)
 
 
-class _Held:
+class Snapshot:
+    """A tensor or an array, with a copy of its memory."""
+
     def __init__(self, leaf: Any) -> None:
         self._leaf, self.view = leaf, torch.as_tensor(leaf).detach()
         self.bytes = _memory(leaf).view(torch.uint8)
@@ -96,7 +109,7 @@ class _Held:
         return _form(now) != _form(self.view) or now.data_ptr() != self.view.data_ptr()
 
 
-def _is_dense(leaf: Any) -> bool:
+def is_dense(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind in "biufc" and min(leaf.strides, default=0) >= 0
     plain = type(leaf) in (torch.Tensor, torch.nn.Parameter)
@@ -116,7 +129,7 @@ def _memory(leaf: Any) -> torch.Tensor:
 def _copy(leaf: Any, widen: bool) -> Any:
     if isinstance(leaf, torch.nn.Module):
         return copy.deepcopy(leaf).double() if widen else copy.deepcopy(leaf)
-    if not _is_dense(leaf):
+    if not is_dense(leaf):
         return leaf
     tensor = torch.as_tensor(leaf)
     dtype = torch.float64 if widen and tensor.is_floating_point() else tensor.dtype

@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.errors import UsageError, describe, suggest
+from runner.core.errors import UsageError, describe, suggest
 from runner.worker.arguments import extent
-from runner.worker.calls import find
-from runner.worker.case import Case
+from runner.worker.impls.lookup import find
+from runner.worker.op_case import OpCase
 
-# A file's floats cannot be drawn again. Scaling gives fresh ones with the same signs, order and zeros.
-FRESH_FILE_SCALE = 0.75
+# Floats from a file or from a Python caller cannot be drawn again. Scaling gives fresh ones
+# with the same signs, order and zeros.
+FRESH_SCALE = 0.75
 
 
-def make(inputs: Any, case: Case, fresh: bool) -> tuple[Any, ...]:
+def make(inputs: Any, case: OpCase, fresh: bool) -> tuple[Any, ...]:
     random.seed(case.seed)
     np.random.seed(case.seed % 2**32)
     torch.default_generator.manual_seed(case.seed)
     if case.device.type == "cuda":
         torch.cuda.manual_seed(case.seed)
-    if isinstance(inputs, str):
+    if not isinstance(inputs, list):
         made = find(inputs)(case)
         return tuple(made) if isinstance(made, tuple | list) else (made,)
     return tuple(_argument(entry, case, fresh) for entry in inputs)
@@ -39,10 +40,10 @@ def read_file(entry: dict[str, Any]) -> torch.Tensor:
         else:
             content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        told = describe(error)
-        if isinstance(error, pickle.UnpicklingError) or "pickle" in told:
-            told = "it holds pickled objects or is damaged, and only plain tensors are loaded"
-        raise UsageError(f"cannot load {path}: {told}") from None
+        message = describe(error)
+        if isinstance(error, pickle.UnpicklingError) or "pickle" in message:
+            message = "it holds pickled objects or is damaged, and only plain tensors are loaded"
+        raise UsageError(f"cannot load {path}: {message}") from None
 
     if isinstance(content, dict):
         key = entry.get("key", next(iter(content)) if len(content) == 1 else None)
@@ -56,7 +57,7 @@ def read_file(entry: dict[str, Any]) -> torch.Tensor:
     return content.detach()
 
 
-def _argument(entry: Any, case: Case, fresh: bool) -> Any:
+def _argument(entry: Any, case: OpCase, fresh: bool) -> Any:
     if isinstance(entry, list):
         return [_argument(inner, case, fresh) for inner in entry]
     if "field" in entry or "value" in entry:
@@ -67,14 +68,14 @@ def _argument(entry: Any, case: Case, fresh: bool) -> Any:
     else:
         tensor = read_file(entry)
         if tensor.is_floating_point() and dtype.is_floating_point and fresh:
-            tensor = tensor * FRESH_FILE_SCALE
+            tensor = tensor * FRESH_SCALE
         tensor = tensor.to(
             case.device, dtype if tensor.is_floating_point() or "dtype" in entry else tensor.dtype
         )
     return tensor.requires_grad_(entry.get("requires_grad", False))
 
 
-def _draw(entry: dict[str, Any], case: Case, dtype: torch.dtype) -> torch.Tensor:
+def _draw(entry: dict[str, Any], case: OpCase, dtype: torch.dtype) -> torch.Tensor:
     def numbers(key: str, default: list[int]) -> list[Any]:
         return [case.shape[n] if isinstance(n, str) else n for n in entry.get(key, default)]
 

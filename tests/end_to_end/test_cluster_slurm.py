@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import runner
-from runner.config.plan import available_cores
+from runner.system.machine import available_cores
 from tests.support import slurm as slurm_support
 from tests.support.cluster import (
     COMMON,
@@ -51,10 +51,10 @@ def test_jobs_that_share_a_node_take_turns_and_end_in_one_table(slurm, tmp_path)
     assert {json.loads(params)["threads"] for params in rows["params"]} == {1}
     assert len({job for _, _, job, *_ in log(tmp_path)} - {"-"}) == 4
     assert_took_turns(tmp_path, workers=4)
-    told = record(tmp_path)
-    assert told["machine"]["devices"] == {"cpu": rows["hardware"][0]}
-    assert told["ceilings"]["cpu, 1 threads"]["copy_gb_per_s"] > 0
-    assert told["machines"] == {platform.node(): told["machine"] | {"ceilings": told["ceilings"]}}
+    found = record(tmp_path)
+    assert found["machine"]["devices"] == {"cpu": rows["hardware"][0]}
+    assert found["ceilings"]["cpu, 1 threads"]["copy_gb_per_s"] > 0
+    assert found["machines"] == {platform.node(): found["machine"] | {"ceilings": found["ceilings"]}}
 
     again = opsweep(tmp_path, "resume", "run", env=slurm.env)
     assert (again.code, again.out) == (0, outcome.out)

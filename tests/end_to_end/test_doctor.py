@@ -9,7 +9,7 @@ from tests.support.command import opsweep, write
 def findings(outcome):
     """The state and the words of each finding by its name, with its fix."""
     lines = re.findall(r"(?m)^  (ok|missing|broken) +(\S+) +(.*(?:\n +fix: .*)?)", outcome.out)
-    return {name: (state, told) for state, name, told in reversed(lines)}
+    return {name: (state, message) for state, name, message in reversed(lines)}
 
 
 def needing(*packages):
@@ -42,8 +42,9 @@ def sweep(tmp_path_factory):
         "op/typo.yaml": "impls: [",
         "raises.py": "raise OSError('undefined symbol')",
         "dies.py": "import os; os.abort()",
-        "device/cpu.yaml": "clock: runner.worker.cpu_clock.CpuClock\nprobes: {compiler: raises.probe}",
-        "device/odd.yaml": "clok: a.b",
+        "device/cpu.yaml": "backend: runner.worker.devices.cpu.CpuDevice\n"
+        "timer: runner.worker.timers.wall.WallTimer\nprobes: {compiler: raises.probe}",
+        "device/odd.yaml": "timr: a.b",
         **{f"device/{name}.yaml": "name: none" for name in ("cuda", "opencl")},
         "a_file": "",
     }
@@ -58,7 +59,7 @@ def sweep(tmp_path_factory):
         ("dies", "on importing it, the worker was killed by SIGABRT"),
         ("op=typo", "typo.yaml"),
         ("compiler", "undefined symbol"),
-        ("odd", "did you mean 'clock'"),
+        ("odd", "did you mean 'timer'"),
         ("cache", "set OPSWEEP_CACHE_DIR"),
     ],
 )

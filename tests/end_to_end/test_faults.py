@@ -5,7 +5,9 @@ from tests.support.command import quickly
 
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory, device):
-    return quickly(tmp_path_factory.mktemp("faults"), "op=faults", "timing.timeout_s=1", device=device)
+    return quickly(
+        tmp_path_factory.mktemp("faults"), "op=faults", "timing.timeout_s=1", device=device, isolate=True
+    )
 
 
 @pytest.mark.parametrize(

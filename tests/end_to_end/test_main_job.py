@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.support.command import COMMAND, ROOT, environment, opsweep, quickly
+from tests.support.command import COMMAND, ROOT, environment, opsweep, quickly, spawned
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 CONTRACT = """op variant shape dtype device impl params status reason time_us ci_low_us ci_high_us mean_us
@@ -17,7 +17,7 @@ CONTRACT = """op variant shape dtype device impl params status reason time_us ci
 
 @pytest.fixture(scope="module")
 def main_job(tmp_path_factory):
-    return opsweep(tmp_path_factory.mktemp("main"), "op=hbc", "dtype=half", "-m")
+    return spawned(tmp_path_factory.mktemp("main"), "op=hbc", "dtype=half", "-m")
 
 
 def test_every_variant_and_impl_is_measured(main_job):
@@ -44,7 +44,7 @@ def test_piped_output_is_one_plain_table_of_100_columns(main_job):
 
 def test_the_run_records_how_it_was_made(main_job):
     record = json.loads((main_job.run / "run.json").read_text())
-    assert (record["format_version"], record["command"]) == (1, ["op=hbc", "dtype=half", "-m"])
+    assert (record["format_version"], record["command"]) == (2, ["op=hbc", "dtype=half", "-m"])
     assert record["jobs"][0]["shape"]["num_logits"] == 5000
     assert record["versions"]["torch"].startswith(torch.__version__.partition("+")[0])
     assert all(one["copy_gb_per_s"] > 0 < one["half_tflop_per_s"] for one in record["ceilings"].values())
@@ -124,7 +124,7 @@ def test_a_launcher_plugin_runs_the_jobs_into_the_same_run(tmp_path):
     ],
 )
 def test_the_command_describes_itself(tmp_path, args, words):
-    outcome = opsweep(tmp_path, *args)
+    outcome = spawned(tmp_path, *args)
     assert outcome.code == 0, outcome.err
     assert [word for word in words if word not in outcome.out] == []
     assert not list(tmp_path.iterdir())

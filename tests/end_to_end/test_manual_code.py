@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from runner import kernel_code
+from runner import UsageError
 from runner.config import command
 from runner.config.catalog import Catalog
-from runner.config.schema import Device
-from runner.errors import UsageError
-from runner.protocol import CodeFiles
-from tests.support.command import PROJECT, ROOT, opsweep, write
+from runner.core.case import DeviceSpec
+from runner.execution import kernel_code
+from runner.results.store import Run
+from tests.support.command import PROJECT, ROOT, opsweep, spawned, write
 
 # The impl is its own reference, which would pass any edit if it ran the edited code too.
 SCALE = """
@@ -52,7 +52,8 @@ def sweep(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("manual")
     device = (ROOT / "conf/device/cuda.yaml").read_text().replace("cold", "hot")
-    device = device.replace("runner.worker.cuda_clock.CudaClock", "stand_in_gpu.Clock")
+    device = device.replace("runner.worker.devices.cuda.CudaDevice", "stand_in_gpu.Device")
+    device = device.replace("cuda_events.CudaEventTimer", "wall.WallTimer")
     multiply = "def by(x, factor):\n    return x * factor\n"
     write(folder, {"op/scale.yaml": SCALE, "device/cuda.yaml": device, "multiply.py": multiply})
     with pytest.MonkeyPatch.context() as monkeypatch:
@@ -65,7 +66,7 @@ def sweep(tmp_path_factory):
             stand_in_gpu.kernel(factor).on(0, 1)
     begin_with("ret", folder / "edits/stand_in_gpu_scaling_5.ptx")
     options = ["op=scale", "device=cuda", "manual_code=edits", "dump_code=true", *FEW]
-    return opsweep(folder, "-cd", ".", "-cd", PROJECT, *options)
+    return spawned(folder, "-cd", ".", "-cd", PROJECT, *options)
 
 
 def test_only_the_rows_that_launched_edited_code_are_marked_and_wrong_code_is_wrong(sweep):
@@ -124,16 +125,18 @@ def test_the_options_hold_for_a_whole_run(tmp_path, typed, words):
         command.parse(["op=hbc", typed], Catalog([tmp_path]))
 
 
-@pytest.mark.parametrize("files", [CodeFiles(dump=Path("code")), CodeFiles(manual=(Path("a.ptx"),))])
-def test_the_options_are_refused_without_a_gpu(files):
+@pytest.mark.parametrize("record", [{"dump_code": True}, {"manual_code": ["a.ptx"]}])
+def test_the_options_are_refused_without_a_gpu(tmp_path, record):
     with pytest.raises(UsageError, match=r"^(dump|manual)_code: only CUDA .* on cpu only"):
-        kernel_code.check(files, files.manual, [SimpleNamespace(device=Device("cpu"))], None)
+        kernel_code.KernelCode(Run(tmp_path), record).require_an_editor(
+            [SimpleNamespace(device=DeviceSpec("cpu"))]
+        )
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     """A dump on the GPU, and a copy of it in which one kernel is fatal, one wrong and one as it was."""
-    outcome = opsweep(tmp_path_factory.mktemp("dump"), *HBC, "dump_code=true")
+    outcome = spawned(tmp_path_factory.mktemp("dump"), *HBC, "dump_code=true")
     assert outcome.code == 0, said(outcome)
     edits = Path(shutil.copytree(outcome.run / "code", outcome.folder / "edits"))
     outcome.files = {
@@ -154,7 +157,7 @@ def test_a_dump_on_the_gpu_has_each_kernel_and_marks_no_row(finished):
 
 @pytest.mark.gpu
 def test_edits_on_the_gpu_are_checked_and_marked_and_outlive_their_worker(finished, tmp_path):
-    outcome = opsweep(tmp_path, *HBC, f"manual_code={finished.folder / 'edits'}")
+    outcome = spawned(tmp_path, *HBC, f"manual_code={finished.folder / 'edits'}")
     found = marks(outcome, "numba")
     assert {variant: file for variant, (_, file) in found.items()} == {
         variant: path.name for variant, path in finished.files.items()
@@ -167,7 +170,7 @@ def test_edits_on_the_gpu_are_checked_and_marked_and_outlive_their_worker(finish
 @pytest.mark.gpu
 def test_a_graph_captures_the_edited_code(finished, tmp_path):
     chosen = ["variant=by_feature,generic", "impl=numba", "timing.cuda_graph=true"]
-    outcome = opsweep(tmp_path, *HBC, *chosen, f"manual_code={finished.folder / 'edits'}")
+    outcome = spawned(tmp_path, *HBC, *chosen, f"manual_code={finished.folder / 'edits'}")
     assert marks(outcome, "numba") == {
         "by_feature": ("wrong", finished.files["by_feature"].name),
         "generic": ("ok", finished.files["generic"].name),

@@ -1,11 +1,14 @@
-import contextlib
 import json
 import shutil
 import subprocess
 
 import pytest
+from torch.cuda import nvtx
 
-from runner.worker.cpu_clock import CpuClock
+from runner.api.caller import CallersProcess
+from runner.worker.devices.cpu import CpuDevice
+from runner.worker.measurement import Observer
+from runner.worker.observers.roofline import Roofline
 from tests.support.command import COMMAND, ROOT, environment, opsweep, quickly, write
 
 PROJECT = {
@@ -20,7 +23,6 @@ PROJECT = {
           wrong: torch.add
     """,
     "op/once.yaml": "inputs: [{size: [8]}]\nimpls: {first: torch.neg, second: torch.negative}",
-    "device/marking.yaml": "clock: tests.end_to_end.test_profile.MarkingClock",
     "products.py": """
         import torch
 
@@ -35,23 +37,18 @@ PROJECT = {
 }
 
 
-class MarkingClock(CpuClock):
-    open_ranges = ()
-
-    @contextlib.contextmanager
-    def marked(self, name):
-        outer, self.open_ranges = self.open_ranges, (*self.open_ranges, name)
-        print(" > ".join(self.open_ranges))
-        try:
-            yield
-        finally:
-            self.open_ranges = outer
-
-
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory, device):
     folder = write(tmp_path_factory.mktemp("profile"), PROJECT)
-    return quickly(folder, "op=product", "profile=true", "repeats=2", config=folder, device=device)
+    return quickly(
+        folder,
+        "op=product",
+        "profile=true",
+        "repeats=2",
+        config=folder,
+        device=device,
+        isolate=device != "cpu",
+    )
 
 
 def test_a_profile_names_the_work_and_has_a_trace(sweep, device):
@@ -78,13 +75,18 @@ def test_a_profile_that_fails_leaves_the_time(sweep):
     assert "it could not be profiled: RuntimeError: not while watched" in row["notes"]
 
 
-def test_cases_and_impls_are_marked_and_one_call_of_each_is_singled_out(tmp_path):
-    done = quickly(write(tmp_path, PROJECT), "op=once", config=tmp_path, device="marking")
-    ranges = (done.run / "worker.log").read_text().splitlines()
-    assert [line for line in ranges if line.endswith("> once")] == [
-        "harness > once default float > first > once",
-        "harness > once default float > second > once",
-    ]
+def test_cases_and_impls_are_marked_and_one_call_of_each_is_singled_out(tmp_path, monkeypatch):
+    opened, ranges = [], []
+    monkeypatch.setattr(CpuDevice, "is_gpu", True)
+    monkeypatch.setattr(CallersProcess, "around_case", Observer.around_case)
+    monkeypatch.setattr(Roofline, "on_finish", Observer.on_finish)
+    monkeypatch.setattr(nvtx, "range_start", lambda name: opened.append(name) or ranges.append(tuple(opened)))
+    monkeypatch.setattr(nvtx, "range_end", lambda mark: opened.pop())
+    done = quickly(write(tmp_path, PROJECT), "op=once", config=tmp_path)
+    case = "once default float"
+    assert {(case, "inputs"), (case, "reference")} < set(ranges)
+    assert [one for one in ranges if one[-1] == "once"] == [(case, "first", "once"), (case, "second", "once")]
+    assert opened == []
     assert set(done.rows["profile"]) == {""}
     assert not (done.run / "traces").exists()
 
@@ -96,7 +98,14 @@ def test_profile_is_a_switch(tmp_path):
 @pytest.mark.gpu
 def test_a_gpu_profile_has_our_kernel_in_every_case(tmp_path):
     done = opsweep(
-        tmp_path, "op=hbc", "variant=plain", "impl=numba", "dtype=half,float", "device=cuda", "profile=true"
+        tmp_path,
+        "op=hbc",
+        "variant=plain",
+        "impl=numba",
+        "dtype=half,float",
+        "device=cuda",
+        "profile=true",
+        isolate=True,
     )
     done.assert_all_ok()
     tops = [json.loads(profile)["top"] for profile in done.rows["profile"]]

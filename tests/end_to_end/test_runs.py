@@ -10,7 +10,7 @@ import pytest
 
 import runner
 from runner.results.store import Run
-from tests.support.command import COMMAND, PROJECT, environment, opsweep, quickly, wait_for
+from tests.support.command import COMMAND, PROJECT, environment, opsweep, spawned, wait_for
 
 GATED = ["--config-dir", str(PROJECT), "op=gated", "device=cpu", "timing=quick"]
 
@@ -40,7 +40,7 @@ def held(tmp_path):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
-    outcome = opsweep(tmp_path_factory.mktemp("finished"), *GATED, "repeats=2")
+    outcome = opsweep(tmp_path_factory.mktemp("finished"), *GATED, "repeats=2", isolate=True)
     outcome.assert_all_ok()
     return outcome
 
@@ -77,7 +77,7 @@ def test_resume_waits_its_turn_and_measures_only_what_is_missing(held, tmp_path)
     rows.write_text("".join(lines[:3]) + lines[3][:50])
     assert len(runner.load(tmp_path / "run")) == 3
 
-    outcome = opsweep(tmp_path / "run", "resume", ".")
+    outcome = opsweep(tmp_path / "run", "resume", ".", isolate=True)
 
     assert outcome.code == 0, outcome.err
     assert [n for n, _ in measured(tmp_path)] == [1, 2, 2, 3, 4]
@@ -92,15 +92,15 @@ def test_resuming_a_whole_run_measures_nothing(copy, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("edit", "words"),
     [
         (lambda record: record["versions"].update(torch="1.0"), "torch was 1.0"),
         (lambda record: record["machine"]["devices"].update(cpu="Abacus"), "cpu was Abacus"),
         (lambda record: record.update(format_version=99), "format 99"),
     ],
 )
-def test_resume_refuses_another_machine_or_versions(copy, tmp_path, spoil, words):
-    spoil(record := copy.record())
+def test_resume_refuses_another_machine_or_versions(copy, tmp_path, edit, words):
+    edit(record := copy.record())
     copy.save_record(record)
     opsweep(tmp_path, "resume", "run").assert_refused(words)
 
@@ -157,7 +157,7 @@ def test_a_full_disk_is_a_clear_error_and_the_run_can_be_resumed(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))
 
     folder = "a b,ü=${x}"
-    full = quickly(tmp_path, "op=gated", "shape.n=range(1,21)", f"out={folder}", preexec_fn=limit_files)
+    full = spawned(tmp_path, *GATED, "shape.n=range(1,21)", f"out={folder}", preexec_fn=limit_files)
     full.assert_refused("cannot write", "rows.jsonl", "resume")
     assert 0 < len(runner.load(tmp_path / folder)) < 40
     assert opsweep(tmp_path, "resume", folder).code == 0

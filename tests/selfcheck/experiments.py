@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 import statistics
 import subprocess
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
+import psutil
 
 import runner
 
@@ -174,10 +174,7 @@ def _busy_process() -> Iterator[None]:
 
 def _family_mb(parent: int) -> list[float]:
     """The resident memory of a process and of each of its children."""
-    sizes = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            fields = path.read_text().rpartition(")")[2].split()
-            if parent in (int(path.parent.name), int(fields[1])):
-                sizes.append(int(fields[21]) * os.sysconf("SC_PAGE_SIZE") / 1e6)
-    return sizes
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(parent)
+        return [one.memory_info().rss / 1e6 for one in (process, *process.children())]
+    return []

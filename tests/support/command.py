@@ -1,3 +1,5 @@
+import contextlib
+import io
 import os
 import subprocess
 import sys
@@ -6,7 +8,14 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 import runner
+from runner import cli
+from runner.api.caller import CallersProcess
+from runner.execution import launch
+from runner.worker.ceilings import Ceilings
+from runner.worker.service import Worker
 from tests.support import ROOT
 
 PROJECT = Path(__file__).with_name("projects") / "checks"
@@ -52,13 +61,37 @@ class Outcome:
         assert [word for word in words if word not in self.err] == [], self.err
 
 
-def opsweep(folder, *args, env=None, **options):
-    """Runs the real command in `folder`."""
+def spawned(folder, *args, env=None, **options):
+    """Runs the command in `folder`, in a process of its own."""
     done = subprocess.run(
         [*COMMAND, *map(str, args)], cwd=folder, env=environment(**env or {}), capture_output=True, text=True,
         timeout=600, **options,
     )  # fmt: skip
     return Outcome(done.returncode, done.stdout, done.stderr, Path(folder))
+
+
+def opsweep(folder, *args, isolate=False, env=None):
+    """Runs the command in this process. Unless it must `isolate` them, its cases are measured here too."""
+    if env:  # libraries read theirs when they are imported
+        return spawned(folder, *args, env=env)
+    out, err, loaded = io.StringIO(), io.StringIO(), set(sys.modules)
+    with pytest.MonkeyPatch.context() as patch, contextlib.chdir(folder):
+        folders = []
+
+        def in_this_process(project, log):
+            folders.extend(project.config_dirs)
+            patch.setattr(sys, "path", project.search_path())
+            patch.chdir(project.folder or ".")
+            return Worker([(CallersProcess,)], Ceilings(stores=True))
+
+        if not isolate:
+            patch.setattr(launch, "Supervisor", in_this_process)
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            code = cli.main(list(map(str, args)))
+    for name in sys.modules.keys() - loaded:  # another test's project may have modules of these names
+        if (vars(sys.modules[name]).get("__file__") or "").startswith(tuple(folders)):
+            del sys.modules[name]
+    return Outcome(code, out.getvalue(), err.getvalue(), Path(folder))
 
 
 def quickly(folder, *args, config=PROJECT, device="cpu", **options):

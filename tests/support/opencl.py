@@ -1,12 +1,14 @@
-from runner.config.schema import Device
-from runner.errors import UsageError
-from runner.worker.clock import clock_for
+from runner import UsageError
 from tests.support import unavailable
+from tests.support.planning import device_named
 
 
-def opencl_clock():
+def opencl_device():
     """Skips the test where there is no OpenCL, except in CI."""
     try:
-        return clock_for(Device("opencl", clock="runner.worker.opencl_clock.OpenClClock"))
+        return device_named("opencl")
     except UsageError as error:
         unavailable(str(error))
+
+
+opencl_clock = opencl_device

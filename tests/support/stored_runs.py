@@ -1,14 +1,13 @@
 """Runs that are stored without being measured, so that their figures are known."""
 
 import json
-import sys
 
 import pytest
 
-from runner import cli
-from runner.results.rows import COLUMNS, FIGURES
+from runner.core.rows import COLUMNS, FIGURES
+from runner.results import codec
 from runner.results.store import Run
-from tests.support.command import Outcome
+from tests.support.command import opsweep
 
 HARDWARE = {"cpu": "Some CPU, 2 cores", "cuda": "NVIDIA H100 80GB HBM3"}
 CEILINGS = {
@@ -69,17 +68,10 @@ def stored(folder, *cases, **record):
     run.save_record(
         usual | {"git_commit": "abcdef01" * 5, "versions": {"torch": "2.13"}, "ceilings": CEILINGS} | record
     )
-    run.append([row for rows in cases for row in rows])
+    run.append([codec.decode(row) for rows in cases for row in rows])
     return run.folder
 
 
 @pytest.fixture
-def report(capsys, monkeypatch, tmp_path):
-    """Runs the command in this process, which saves a second each time."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["runner", "report", *map(str, args)])
-        return Outcome(cli.main(), *capsys.readouterr(), tmp_path)
-
-    return run
+def report(tmp_path):
+    return lambda *args: opsweep(tmp_path, "report", *args)

@@ -7,24 +7,23 @@ import pytest
 
 from docs.figures import commands, tables
 from docs.figures.__main__ import PAGE, main
-from runner.config import command, plan, source
-from runner.config.catalog import Catalog
-from runner.results import rows
+from runner.core import rows
+from runner.results import codec
+from tests.support.planning import planned
 
 TIMES_US = {"numba": 10.0, "compiled": 30.0, "fbgemm": 25.0}
 
 
 def summary(path, *words, edit=lambda row: None):
-    catalog, made = Catalog(), {}
-    source.install(catalog)
-    for case in plan.plan_command(command.parse(["sweep=bench", *words], catalog), catalog).cases:
+    made = {}
+    for case in planned("sweep=bench", *words).cases:
         for impl in case.impls:
             time_us = TIMES_US.get(impl.name, 40.0)
             row = rows.identity(case, impl) | {"status": "ok", "hardware": f"Some {case.device.name}"}
             row |= {"time_us": time_us, "call_us": time_us + 10, "repeats": 3, "gb_per_s": 50.0}
             row |= {"speedup": TIMES_US.get(case.baseline, 40.0) / time_us, "roof_fraction": 0.5}
             edit(row)
-            made[rows.key_of(row)] = row
+            made[rows.key_of(row)] = codec.encode(row)
     record = {"format_version": 1, "versions": {"torch": "9.1", "numba": "8", "fbgemm_gpu": "7"}}
     path.write_text(json.dumps(record | {"rows": list(made.values())}))
     return str(path)
@@ -59,16 +58,16 @@ def test_the_bench_sweep_fills_every_table(page, tmp_path, capsys):
 
 
 def test_a_table_that_lacks_a_time_is_kept_and_named(page, tmp_path, capsys):
-    def spoil(row):
+    def make_wrong(row):
         if (row["op"], row["impl"]) == ("tbe", "numba"):
             row.update(status="wrong", reason="it differs")
 
-    assert main([summary(tmp_path / "cpu.json", "only_on=cpu", edit=spoil), "--page", str(page)]) == 0
+    assert main([summary(tmp_path / "cpu.json", "only_on=cpu", edit=make_wrong), "--page", str(page)]) == 0
     changed = {name for name, table in marked(page).items() if table != marked(PAGE)[name]}
     assert changed == {"calibration_cpu", "depthwise_cpu", "linear_cpu"}
-    told = capsys.readouterr().err
-    assert "embeddings_cpu is kept as it was: numba for tbe default on cpu is wrong: it differs" in told
-    assert "mlps is kept as it was: no run has dense" in told
+    messages = capsys.readouterr().err
+    assert "embeddings_cpu is kept as it was: numba for tbe default on cpu is wrong: it differs" in messages
+    assert "mlps is kept as it was: no run has dense" in messages
 
 
 def test_rows_that_were_measured_otherwise_fill_no_table(page, tmp_path, capsys):

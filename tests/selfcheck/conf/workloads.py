@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ops import calibration
-from runner.config.schema import Timing
-from runner.worker.clock import Subject
-from runner.worker.cuda_clock import CudaClock
+from runner.core.case import Timing
+from runner.worker.devices.cuda import CudaDevice
+from runner.worker.timers.base import TimedCall
+from runner.worker.timers.cuda_events import CudaEventTimer
 
 Work = Callable[[], torch.Tensor]
 SLOWDOWN = 0.25
@@ -108,12 +109,12 @@ def slower(case: Any, logit: torch.Tensor, *rest: Any) -> Callable[[], Any]:
 
 def _sampler(work: Callable[[], Any], device: torch.device) -> Callable[[], float]:
     """Returns a function that gives the work's time in one of the runner's rounds."""
-    clock, subject, timing = CudaClock(str(device)), Subject(work, None), Timing(sample_s=0.001)
-    clock.begin_case()
-    clock.back_to_back(subject, 1)
-    subject.call_s = min(clock.back_to_back(subject, 5) for _ in range(3))
-    clock.prepare(subject, timing)
-    return lambda: clock.sample(subject, timing, cold=True)[0]
+    timer, call, timing = CudaEventTimer(CudaDevice(str(device))), TimedCall(work), Timing(sample_s=0.001)
+    timer.device.flush_cache()
+    timer.back_to_back(call, 1)
+    call.call_s = min(timer.back_to_back(call, 5) for _ in range(3))
+    timer.prepare(call)
+    return lambda: timer.sample(call, timing, cold=True)[0]
 
 
 def _spin_until(end: float) -> None:

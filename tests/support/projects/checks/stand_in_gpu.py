@@ -11,7 +11,7 @@ from numba import cuda, float32
 from ops.backend import cuda as backend
 from ops.backend import cuda_compile, driver
 from ops.backend.layout import Definition, Pointer, record
-from runner.worker.cpu_clock import CpuClock
+from runner.worker.devices.cpu import CpuDevice
 from tests.support.emulator import CAPABILITY
 from tests.support.emulator.machine import Machine, Memory, parse
 
@@ -79,7 +79,7 @@ def install(monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
 
 
-class Clock(CpuClock):
+class Device(CpuDevice):
     def __init__(self, name):
         super().__init__(name)
         install(pytest.MonkeyPatch())

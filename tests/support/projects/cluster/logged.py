@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from runner.errors import UsageError
-from runner.worker.cpu_clock import CpuClock
+from runner import UsageError
+from runner.worker.devices.cpu import CpuDevice
 
 
 def _job():
@@ -40,14 +40,9 @@ def wrong_in_double(x):
     return x if x.element_size() == 8 else -x
 
 
-class Card(CpuClock):
+class Card(CpuDevice):
     def __init__(self, name):
         if "CARD" not in os.environ:
             raise UsageError("no card was found")
         super().__init__(name)
-
-    def hardware(self):
-        return os.environ["CARD"]
-
-    def units(self):
-        return (os.environ["CARD"],)
+        self.hardware, self.units = os.environ["CARD"], (os.environ["CARD"],)

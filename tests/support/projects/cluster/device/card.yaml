@@ -1,1 +1,2 @@
-clock: logged.Card
+backend: logged.Card
+timer: runner.worker.timers.wall.WallTimer

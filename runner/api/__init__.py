@@ -1,0 +1,1 @@
+"""The Python calls, which `runner` exports."""

@@ -1,0 +1,81 @@
+"""A sweep, from its overrides to its table."""
+
+import importlib
+import signal
+import sys
+from pathlib import Path
+
+from runner.cli import progress, say
+from runner.config import command
+from runner.config.catalog import Catalog
+from runner.config.compose import Composer
+from runner.core.errors import UsageError
+from runner.core.rows import NOT_FAILED
+from runner.execution import kernel_code, launch
+from runner.execution.cluster.dispatch import NeverBegan
+from runner.execution.sweep import Sweep
+from runner.report import files
+from runner.results import runs
+from runner.results.store import Run
+from runner.system import interrupts
+
+
+@interrupts.on_sigterm()
+def main(words: list[str], catalog: Catalog, argv: list[str]) -> int:
+    parsed = command.parse(words, catalog)
+    if not all("op" in part.axes for part in parsed.parts):
+        raise UsageError(f"say which op to measure: {', '.join(f'op={op}' for op in catalog.options('op'))}")
+    return finish(*launch.start(parsed, Composer(catalog), argv, _load_what_shows))
+
+
+def finish(run: Run, sweep: Sweep) -> int:
+    """Measures, and shows the rows that are on disk however that ends."""
+    unfinished, stop = None, None
+    try:
+        with progress.bar() as show:
+            unfinished = sweep.measure(show)
+    except NeverBegan:
+        raise
+    except (KeyboardInterrupt, UsageError) as error:
+        stop = error
+
+    from runner.report import terminal
+
+    results = runs.read(run.folder)
+    try:
+        files.write(run, results)
+    except UsageError as error:
+        stop = stop or error
+    run.unlock()
+    terminal.show(results.rows, terminal.console(sys.stdout))
+    kept = f"{len(results.rows)} rows are stored; to go on: python -m runner resume {run.name}"
+    if isinstance(stop, UsageError):
+        raise UsageError(f"{stop}; {kept}")
+    if stop:
+        say(f"Interrupted. {kept}")
+        return 128 + getattr(stop, "number", signal.SIGINT)
+    if unfinished:
+        say(f"{unfinished}\n{kept}")
+        return 1
+
+    say(f"Results: {run.name}")
+    code = kernel_code.KernelCode(run, results.record)
+    if count := code.dumped():
+        say(f"Code of {count} kernel{'s' * (count > 1)}: {Path(run.name) / kernel_code.DUMPED}")
+    elif code.dump:
+        say("warning: dump_code=true wrote nothing: no impl launched a CUDA kernel of opsweep's")
+    statuses = {row["status"] for row in results.rows}
+    if statuses <= {"skipped"}:
+        raise UsageError("nothing was measured: every impl was skipped")
+    failed = bool(statuses - set(NOT_FAILED))
+    if unused := code.unused(results.rows, sweep.kernels):
+        if not failed:
+            raise UsageError(unused)
+        say(f"warning: {unused}")  # an impl may have failed before it came to that kernel
+    return int(failed)
+
+
+def _load_what_shows() -> None:
+    """These take a second to import, which is free while the worker imports torch."""
+    importlib.import_module("runner.report.terminal")
+    importlib.import_module("runner.report.page.canvas").load()

@@ -1,0 +1,123 @@
+"""The keys of an op file, at each of its three levels. docs/op-file.md explains them."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictBool, ValidationInfo
+from typing_extensions import TypedDict
+
+from runner.config.schema import as_list, check_keys
+from runner.core.case import Amount
+
+_PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
+
+
+def _function(value: Any) -> Any:
+    if callable(value) or (isinstance(value, str) and _PATH.fullmatch(value)):
+        return value
+    raise ValueError(f"expected a function, or its dotted path like my_module.function, not {value!r:.80}")
+
+
+def _count_or_function(value: Any) -> Any:
+    if type(value) in (int, float) and not value >= 0:
+        raise ValueError("a count must not be negative")
+    return value if type(value) in (int, float) else _function(value)
+
+
+def _level(keys: Any) -> Any:
+    """A mapping with those keys. A key with no value is left out."""
+
+    def check(config: Any) -> Any:
+        if not isinstance(config := {} if config is None else config, dict):
+            return config
+        for key in (config.keys() - keys.__annotations__.keys()) & OpKeys.__annotations__.keys():
+            raise ValueError(f"the key '{key}' belongs further out")
+        check_keys(config, keys.__annotations__)
+        if config.get("call") is not None and config.get("setup") is not None:
+            raise ValueError("`setup` stands in place of `call`; give one of them")
+        return {key: value for key, value in config.items() if value is not None}
+
+    return Annotated[keys, BeforeValidator(check)]
+
+
+def _options(group: str) -> Any:
+    """Names of files of that group. The context is the catalog."""
+
+    def resolve(names: Any, info: ValidationInfo) -> tuple[str, ...]:
+        assert info.context
+        return tuple(info.context.resolve(group, str(name)) for name in as_list(names))
+
+    return Annotated[tuple[str, ...], PlainValidator(resolve)]
+
+
+def _two_fields(names: list[str]) -> list[str]:
+    if not len(names) == len(set(names)) == 2:
+        raise ValueError("it must name two shape fields: one for its rows and one for its columns")
+    return names
+
+
+_Listed = BeforeValidator(as_list)
+_Function = Annotated[Any, PlainValidator(_function)]
+_Count = Annotated[Any, PlainValidator(_count_or_function)]
+_Tolerance = Annotated[Amount, Field(strict=True)]
+_Devices: Any = _options("device")
+_Dtypes: Any = _options("dtype")
+
+
+class NeedsKeys(TypedDict, total=False):
+    devices: _Devices
+    dtypes: _Dtypes
+    packages: Annotated[tuple[str, ...], _Listed]
+    install: str
+
+
+_Needs: Any = _level(NeedsKeys)
+
+
+class ImplKeys(TypedDict, total=False):
+    call: _Function
+    setup: _Function
+    kwargs: dict[str, Any]
+    params: dict[str, Annotated[list[Any], _Listed]]
+    compile: Annotated[
+        dict[str, Any] | None, BeforeValidator(lambda on: {} if on is True else None if on is False else on)
+    ]
+    reference: _Function
+    rtol: _Tolerance
+    atol: _Tolerance
+    check: _Function
+    bytes: _Count
+    flops: _Count
+    metrics: _Function
+    needs: _Needs
+    skip: _Function
+    default: StrictBool
+    yardstick: StrictBool
+    inplace: Annotated[tuple[Annotated[int, Field(ge=0, strict=True)], ...], _Listed]
+    description: str
+
+
+_Impl: Any = Annotated[
+    _level(ImplKeys), BeforeValidator(lambda impl: impl if isinstance(impl, dict | None) else {"call": impl})
+]
+
+
+class VariantKeys(ImplKeys, total=False):
+    inputs: Annotated[Any, PlainValidator(lambda given: given if type(given) is list else _function(given))]
+    impls: dict[str, _Impl]
+    backward: StrictBool
+    baseline: str
+
+
+_Variant: Any = _level(VariantKeys)
+
+
+class OpKeys(VariantKeys, total=False):
+    name: str
+    dtypes: _Dtypes
+    fields: dict[str, Any]
+    variants: dict[str, _Variant]
+    matrix: Annotated[list[str], AfterValidator(_two_fields)]
+
+
+OP = _level(OpKeys)

@@ -1,0 +1,1 @@
+"""Cases, rows and their statistics. Nothing here imports torch or Hydra."""

@@ -1,0 +1,30 @@
+"""Which rows a failure costs. The worker asks after an exception, and the parent after a crash or a hang."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from runner.core.case import Case, name_of
+from runner.core.outcome import Failure, StepKind
+
+
+def failures(case: Case, pending: Collection[int], step: StepKind, failure: Failure) -> list[Failure]:
+    """Spreads a `failure` during `step` over the impls, of those `pending`, that cannot go on."""
+    if step >= StepKind.IMPL and failure.index in pending:
+        return [failure]
+    if step != StepKind.REFERENCE or failure.index not in pending:
+        what = "making the inputs" if step == StepKind.INPUTS else "the worker"
+        return [replace(failure, index=index, reason=f"{what} failed: {failure.reason}") for index in pending]
+
+    reference = case.impls[failure.index].reference
+    if reference.in_float64:
+        reason = f"the baseline {case.baseline} failed as the float64 reference ({failure.reason}); "
+        reason += f"mend it, or name a `reference:` in {case.file}"
+    else:
+        reason = f"the reference {name_of(reference.function)} failed: {failure.reason}"
+
+    def status_of(index: int) -> str:
+        its_own = reference.in_float64 and case.impls[index].name == case.baseline
+        return failure.status if its_own or failure.status == "oom" else "error"
+
+    sharing = (index for index in pending if case.impls[index].reference is reference)
+    return [Failure(index, status_of(index), reason, failure.traceback) for index in sharing]

@@ -1,0 +1,28 @@
+"""What a session needs of whatever measures for it: a `Supervisor`, or a `Worker` in this process."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from runner.core.outcome import Failure, Mark, StepKind
+
+# Requests are named by their paths, since importing them would import torch.
+MEASURE = "runner.worker.measure.measure"
+DIAGNOSTICS = "runner.worker.diagnostics"
+OBSERVERS = "runner.worker.observers"
+
+
+class WorkerLost(Exception):
+    def __init__(self, step: StepKind, failure: Failure, last_words: str) -> None:
+        super().__init__(last_words or failure.reason)
+        self.step, self.failure = step, failure
+
+
+class Executor(Protocol):
+    def ask(self, function: str, *args: Any, listen: Callable[[Failure | Mark], None] = ...) -> Any:
+        """Calls `function(worker, *args)`. What the worker sends meanwhile goes to `listen`."""
+
+    def start(self) -> None:
+        """Has a worker on its way, without waiting for it."""
+
+    def stop(self) -> None:
+        """The next request gets a fresh worker."""

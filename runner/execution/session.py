@@ -1,0 +1,105 @@
+"""Turns cases into rows, and stores each case's rows as it ends."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from runner.core import blame, rows
+from runner.core.case import Case
+from runner.core.outcome import Failure, Finished, Mark
+from runner.core.rows import Row
+from runner.execution import preflight
+from runner.execution.project import Project
+from runner.execution.protocol import MEASURE, Executor, WorkerLost
+from runner.results.store import Run
+
+
+class Session:
+    def __init__(
+        self,
+        executor: Executor,
+        project: Project,
+        observers: Sequence[tuple[Any, ...]] = (),
+        run: Run | None = None,
+        stored: Iterable[Row] = (),
+    ) -> None:
+        """`stored` are rows that need no measuring, besides those of `run`. With no run, no file is made."""
+        self.executor, self.project, self.run, self._observers = executor, project, run, observers
+        self.hardware: dict[str, str] = {}  # of the devices that are present
+        self.ceilings: dict[str, dict[str, float]] = {}
+        self.marks: dict[str, set[str]] = {}  # what observers have said of the whole run
+        self.tracebacks: dict[str, str] = {}  # the last of each impl that raised, by its label
+        self._stored = set(map(rows.repeat_key_of, itertools.chain(run.rows() if run else (), stored)))
+        self._has_module = functools.cache(project.has_module)
+        self._repeat: int | None = None
+
+    def missing(self, cases: Iterable[Case]) -> Iterator[Case]:
+        """The cases that can be measured here and lack a row."""
+        for case in cases:
+            if case.device.name in self.hardware and not self._stored.issuperset(keys_of(case)):
+                yield case
+
+    def measure(self, case: Case) -> list[Row]:
+        """One row for each impl. A case that has some already is timed whole, since speed-ups need pairs."""
+        if self._repeat not in (None, case.repeat):
+            self.executor.stop()
+        self._repeat = case.repeat
+        if case.device.name not in self.hardware:
+            self.hardware |= preflight.present(preflight.find_devices([case], self.executor), required=True)
+
+        events: list[Failure | Mark] = [
+            Failure(index, "skipped", reason)
+            for index, impl in enumerate(case.impls)
+            if (reason := preflight.unmet_need(case, impl, self._has_module))
+        ]
+        finished = self._until_all_are_answered(case, events)
+        failures = [event for event in events if isinstance(event, Failure)]
+        marks = {event for event in events if isinstance(event, Mark)}
+        self.tracebacks |= {case.impls[one.index].label: one.traceback for one in failures if one.traceback}
+        for mark in marks:
+            if mark.index is None:
+                self.marks.setdefault(mark.column, set()).add(mark.value)
+
+        made = rows.of_case(case, failures, finished, marks, self.hardware[case.device.name])
+        fresh = {key: row for row in made if (key := rows.repeat_key_of(row)) not in self._stored}
+        if self.run:
+            self.run.append(fresh.values())
+        self._stored.update(fresh)
+        self._keep_ceilings(case, finished.ceilings)
+        return made
+
+    def _until_all_are_answered(self, case: Case, events: list[Failure | Mark]) -> Finished:
+        """After a lost worker, the impls that remain start again together."""
+        finished = Finished()
+
+        def pending() -> list[int]:
+            failed = {event.index for event in events if isinstance(event, Failure)}
+            return sorted({*range(len(case.impls))} - failed - {one.index for one in finished.timed})
+
+        while waiting := pending():
+            try:
+                finished = self.executor.ask(MEASURE, case, waiting, self._observers, listen=events.append)
+            except WorkerLost as lost:
+                events += blame.failures(case, pending(), lost.step, lost.failure)
+            if finished.spent:
+                self.executor.stop()
+        return finished
+
+    def _keep_ceilings(self, case: Case, found: dict[str, float]) -> None:
+        name = f"cpu, {case.settings['threads']} threads" if case.device.name == "cpu" else case.device.name
+        if not found.items() <= self.ceilings.get(name, {}).items():
+            self.ceilings.setdefault(name, {}).update(found)
+            if self.run:
+                stored = self.run.record()["ceilings"]
+                self.run.amend(ceilings=stored | {name: stored.get(name, {}) | found})
+
+
+def keys_of(case: Case) -> Iterator[tuple[Any, ...]]:
+    return (rows.repeat_key_of(rows.identity(case, impl)) for impl in case.impls)
+
+
+def repeated(cases: Sequence[Case], repeats: int) -> Iterator[Case]:
+    """The whole sweep once for each repeat, so that a case's repeats are spread over time."""
+    return (dataclasses.replace(case, repeat=repeat) for repeat in range(repeats) for case in cases)

@@ -1,0 +1,34 @@
+"""CSV in which a name or a message stays text when a spreadsheet opens it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+# The quotes are part of it so that a text that began with one comes back with it.
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+
+
+def as_csv(heads: Sequence[str], lines: Iterable[Iterable[Any]]) -> str:
+    """Text that a spreadsheet would run as a formula gets a `'` before it."""
+    written = []
+    for line in (heads, *lines):
+        # The writer quotes a cell for a carriage return only if its lines end in one.
+        csv.writer(text := io.StringIO(), lineterminator="\r\n").writerow(
+            f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in line
+        )
+        written.append(text.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(written)
+
+
+def read(path: Path) -> list[dict[Any, str]]:
+    import pandas as pd  # it is too slow to import for writing alone
+
+    cells = pd.read_csv(path, dtype=str, keep_default_na=False).fillna("")
+    return cells.map(_unquoted).to_dict("records")
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell

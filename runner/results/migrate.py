@@ -1,0 +1,33 @@
+"""Brings what an earlier release stored up to today's format. Reading never changes the files."""
+
+from typing import Any
+
+FORMAT_VERSION = 2
+
+Record = dict[str, Any]
+
+_CLOCKS = {
+    "runner.worker.cpu_clock.CpuClock": ("cpu.CpuDevice", "wall.WallTimer"),
+    "runner.worker.cuda_clock.CudaClock": ("cuda.CudaDevice", "cuda_events.CudaEventTimer"),
+    "runner.worker.rocm_clock.RocmClock": ("rocm.RocmDevice", "cuda_events.CudaEventTimer"),
+    "runner.worker.opencl_clock.OpenClClock": ("opencl.OpenClDevice", "opencl_events.OpenClEventTimer"),
+}
+
+
+def to_current(record: Record, version: int) -> Record:
+    """`record` is a run's, a launched job's or a summary."""
+    for step in _STEPS[max(version, 1) - 1 :]:
+        step(record)
+    return record | {"format_version": FORMAT_VERSION}
+
+
+def _from_1(record: Record) -> None:
+    """A device named one `clock`, where it now names a `backend` and a `timer`."""
+    for job in record.get("jobs", ()):
+        record["own_ops"] = None
+        if classes := _CLOCKS.get(job["device"].pop("clock", None)):
+            job["device"]["backend"] = f"runner.worker.devices.{classes[0]}"
+            job["device"]["timer"] = f"runner.worker.timers.{classes[1]}"
+
+
+_STEPS = (_from_1,)

@@ -1,5 +1,0 @@
-"""Stored rows as one HTML file that needs nothing else."""
-
-from runner.results.page.document import of_history, of_run
-
-__all__ = ["of_history", "of_run"]

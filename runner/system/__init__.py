@@ -1,0 +1,1 @@
+"""What the operating system offers: the machine's description, its allocator, its load and its signals."""

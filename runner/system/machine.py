@@ -1,0 +1,58 @@
+"""What a run records about where it ran."""
+
+import contextlib
+import functools
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+_LIBRARIES = ("torch", "numba", "numba_cuda", "llvmlite", "numpy", "triton")
+
+
+@functools.cache
+def processor() -> str:
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            name = found[1]
+    return f"{name}, {os.cpu_count()} cores"
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe(devices: dict[str, str]) -> dict[str, Any]:
+    return {"name": platform.node(), "system": platform.platform(), "devices": devices}
+
+
+def versions(packages: Iterable[str] = ()) -> dict[str, str]:
+    """Of Python, the libraries that make kernels, and each distribution named after one of `packages`."""
+    prefixes = tuple(f"{package.lower()}_" for package in packages)
+    found = {"python": platform.python_version()}
+    # The names of the metadata folders say enough, and reading every package's metadata is slow.
+    for folder in sys.path:
+        for path in Path(folder).glob("*.dist-info"):
+            name, _, version = path.stem.lower().partition("-")
+            if name in _LIBRARIES or f"{name}_".startswith(prefixes):
+                found.setdefault(name, version)
+    return dict(sorted(found.items()))
+
+
+def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    return [f"{name} was {old.get(name, 'absent')} and is {new.get(name, 'absent')}" for name in names]
+
+
+def git_commit() -> str | None:
+    """The commit of the current folder, with `-dirty` after it if tracked files have changed."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None

@@ -1,0 +1,1 @@
+"""Whether an impl's result is right."""

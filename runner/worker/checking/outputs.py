@@ -1,0 +1,53 @@
+"""The leaves of a result, by name."""
+
+import contextlib
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.worker import torch_private
+
+PARAMETER = "gradient of "
+
+
+def of_result(result: Any, backward: bool) -> dict[str, Any]:
+    if not backward:
+        return named(result, "output")
+    gradients = {f"gradient {i}": gradient for i, gradient in enumerate(result["gradients"])}
+    gradients |= {PARAMETER + name: gradient for name, gradient in result.get("parameters", {}).items()}
+    return named(result["result"], "output") | {name: _plain(value) for name, value in gradients.items()}
+
+
+def named(value: Any, name: str) -> dict[str, Any]:
+    """The leaves of a nested result. A list, a tuple and a named tuple of the same leaves are alike."""
+    if isinstance(value, dict):
+        return {k: v for key, inner in value.items() for k, v in named(inner, f"{name} {key}").items()}
+    if isinstance(value, list | tuple):
+        return named(value[0], name) if len(value) == 1 else named(dict(enumerate(value)), name)
+    return {name: _plain(value)}
+
+
+def poison_output(result: Any) -> None:
+    """Overwrites a checked result, so that whoever returns this memory next must really write it.
+
+    Zeros stay: a buffer may have been given them once and for all.
+    """
+    for leaf in torch_private.tree_leaves(result):
+        if isinstance(leaf, torch.Tensor | np.ndarray):
+            with contextlib.suppress(RuntimeError, TypeError, ValueError), torch.inference_mode():
+                tensor = torch.as_tensor(leaf).detach()
+                tensor.masked_fill_(tensor != 0, torch.nan if tensor.is_floating_point() else 0)
+
+
+def _plain(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic | numbers.Number):
+        leaf = torch.from_numpy(np.array(leaf))
+    if isinstance(leaf, torch.Tensor):
+        return (
+            leaf.detach()
+            if type(leaf) is torch.Tensor and leaf.layout is torch.strided
+            else leaf.to_dense().detach()
+        )
+    return leaf

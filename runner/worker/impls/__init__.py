@@ -1,0 +1,1 @@
+"""From an impl's description to something that can be called."""

@@ -1,0 +1,29 @@
+"""From a dotted path to the function that it names."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+from runner.core.case import Function
+from runner.core.errors import UsageError, suggest
+
+
+class NamesNothing(UsageError):
+    """The path is a mistake. Whatever else importing raises is the fault of the module."""
+
+
+def find(function: Function) -> Any:
+    if not isinstance(function, str):
+        return function
+    reached, *rest = function.split(".")
+    found = importlib.import_module(reached)
+    for name in rest:
+        if not hasattr(found, name):
+            if not (hasattr(found, "__path__") and importlib.util.find_spec(f"{reached}.{name}")):
+                hint = suggest(name, [known for known in dir(found) if not known.startswith("_")])
+                raise NamesNothing(f"cannot import {function}: {reached} has no '{name}'{hint}")
+            importlib.import_module(f"{reached}.{name}")
+        found, reached = getattr(found, name), f"{reached}.{name}"
+    if not callable(found):
+        raise NamesNothing(f"{function} is a {type(found).__name__}, not a function")
+    return found

@@ -1,0 +1,141 @@
+"""What the phases of one case share, and the steps in which they run other people's code."""
+
+import contextlib
+import dataclasses
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from runner.core import blame
+from runner.core.case import Case, Function, Impl
+from runner.core.errors import describe
+from runner.core.outcome import Failure, Finished, StepKind, Timed
+from runner.worker.arguments import Arguments
+from runner.worker.checking.closeness import Mismatch
+from runner.worker.checking.reference import ReferenceResult
+from runner.worker.impls.captured import Captured
+from runner.worker.impls.lookup import find
+from runner.worker.op_case import OpCase
+from runner.worker.service import Worker
+from runner.worker.timers.base import TimedCall
+
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")
+
+
+class DeviceLost(Exception):
+    """The device has failed for good, as CUDA does after an illegal access."""
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: StepKind
+    index: int = 0  # of the impl that it is for
+    slow: bool = False  # it may compile or warm up, or is a reference
+
+
+@dataclass
+class Trial:
+    """An impl that has not failed."""
+
+    index: int
+    impl: Impl
+    timed: Timed
+    call: TimedCall | None = None  # once it is bound to the arguments
+
+    @property
+    def bound(self) -> TimedCall:
+        assert self.call
+        return self.call
+
+
+class Observer:
+    """Watches a case. It is made anew for each."""
+
+    def around_case(self, m: "Measurement") -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def begin_step(self, step: Step) -> None: ...
+
+    def end_step(self, step: Step) -> None: ...
+
+    def on_right_result(self, m: "Measurement", trial: Trial, result: Any) -> None: ...
+
+    def on_finish(self, m: "Measurement") -> None:
+        """The impls that remain have been timed and have passed every check."""
+
+
+class Measurement:
+    def __init__(self, worker: Worker, case: Case, pending: list[int], observers: Sequence[Observer]) -> None:
+        self.case, self.observers, self._worker = case, observers, worker
+        self.timer = worker.timer(case.device)
+        self.device = self.timer.device
+        self.op_case = OpCase.of(case, self.device.torch_device, self.device.queue)
+        self.trials = {index: Trial(index, case.impls[index], Timed(index)) for index in pending}
+        self.arguments, self.captured = Arguments(()), Captured()
+        self.references: dict[int, ReferenceResult] = {}  # for these arguments, by the id of the `Call`
+        self.finished = Finished()
+
+    def each(self) -> Iterator[Trial]:
+        """Those that fail meanwhile are left out."""
+        return (trial for trial in list(self.trials.values()) if trial.index in self.trials)
+
+    def note(self, *notes: str) -> None:
+        for trial in self.each():
+            trial.timed.notes += notes
+
+    def ask(self, function: Function | float, impl: Impl) -> Any:
+        """Calls one of the op's functions of the case. A number stands for itself."""
+        if isinstance(function, int | float):
+            return function
+        return find(function)(dataclasses.replace(self.op_case, params=self.op_case.fill(impl.call.params)))
+
+    def restore(self) -> None:
+        self.arguments.restore(range(len(self.arguments.values)))
+        self.captured.restore()
+
+    def release(self) -> None:
+        """Lets go of the case's memory."""
+        self.arguments, self.captured, self.references = Arguments(()), Captured(), {}
+        for trial in self.each():
+            trial.call = None
+
+    def fail(self, *failures: Failure) -> None:
+        for failure in failures:
+            del self.trials[failure.index]
+            self._worker.send(failure)
+
+    @contextlib.contextmanager
+    def step(self, kind: StepKind, index: int = 0, slow: bool = False, when: str = "") -> Iterator[None]:
+        """Tells the observers what is running, and turns whatever it raises into the rows that it costs."""
+        step = Step(kind, index, slow)
+        for observer in self.observers:
+            observer.begin_step(step)
+        try:
+            yield
+        except DeviceLost:
+            raise
+        except self._worker.caught as error:
+            status, reason = _diagnose(error)
+            failure = Failure(index, status, when + reason, traceback.format_exc() * (status != "wrong"))
+            self.fail(*blame.failures(self.case, self.trials, kind, failure))
+            try:
+                self.device.synchronize()
+            except Exception:
+                raise DeviceLost from None
+        finally:
+            for observer in reversed(self.observers):
+                observer.end_step(step)
+
+
+def _diagnose(error: BaseException) -> tuple[str, str]:
+    if isinstance(error, Mismatch):
+        return "wrong", str(error)
+    if isinstance(error, SystemExit):
+        return "error", f"it called sys.exit({error.code!r})"
+    message = describe(error)
+    lacks_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return "oom" if lacks_memory or any(sign in message for sign in _OUT_OF_MEMORY) else "error", message

@@ -1,0 +1,1 @@
+"""What watches the phases of a case. The phases know none of these."""

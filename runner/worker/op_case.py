@@ -1,0 +1,48 @@
+"""The `case` that an op's functions are given."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from runner.core.case import Case
+from runner.core.errors import suggest
+
+
+class Fields(dict[str, Any]):
+    """A shape's fields, as `shape["rows"]` or `shape.rows`."""
+
+    def __missing__(self, name: str) -> Any:
+        raise KeyError(f"the shape has no field {name}{suggest(name, self)}")
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError as error:
+            raise AttributeError(*error.args) from None
+
+
+@dataclass(frozen=True)
+class OpCase:
+    op: str
+    variant: str
+    shape: Fields
+    dtype: torch.dtype
+    device: torch.device
+    seed: int
+    threads: int
+    queue: Any = None  # on a device that torch cannot reach, where an impl queues its work
+    params: dict[str, Any] = field(default_factory=dict)  # the impl's, where the function serves one impl
+
+    @classmethod
+    def of(cls, case: Case, device: torch.device, queue: Any) -> "OpCase":
+        dtype, threads = getattr(torch, case.dtype.torch), case.settings["threads"]
+        return cls(case.op, case.variant, Fields(case.shape), dtype, device, case.seed, threads, queue)
+
+    def fill(self, value: Any) -> Any:
+        """Replaces each `{field: NAME}` within `value` by that field of the shape."""
+        if isinstance(value, dict):
+            if value.keys() == {"field"}:
+                return self.shape[value["field"]]
+            return {key: self.fill(inner) for key, inner in value.items()}
+        return [self.fill(inner) for inner in value] if isinstance(value, list) else value

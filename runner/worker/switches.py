@@ -1,0 +1,120 @@
+"""torch's process-wide settings, and Numba's thread count, as one table."""
+
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+_UNKNOWN = "unknown"
+
+
+class _Switch(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+def _attribute(path: str) -> _Switch:
+    owner, _, name = f"backends.{path}".rpartition(".")
+    read = functools.partial(operator.attrgetter(f"backends.{path}"), torch)
+
+    def write(value: Any) -> None:
+        # A precision that is "none" follows the one above it, and reads as that one does.
+        for attempt in ("none", value) if name == "fp32_precision" else (value,):
+            if _read(read) != value:
+                setattr(operator.attrgetter(owner)(torch), name, attempt)
+
+    return _Switch(read, write)
+
+
+def _functions(read: str, write: str, *args: Any) -> _Switch:
+    reader, writer = operator.attrgetter(read), operator.attrgetter(write)
+    return _Switch(lambda: reader(torch)(*args), lambda value: writer(torch)(*args, value))
+
+
+def _numba_threads() -> int | None:
+    """None stands for all that Numba has, as when it has not started them. Asking it would start them."""
+    if numba := sys.modules.get("numba"):
+        with contextlib.suppress(ValueError):
+            numba.threading_layer()
+            if (count := numba.get_num_threads()) < numba.config.NUMBA_NUM_THREADS:
+                return int(count)
+    return None
+
+
+def _set_numba_threads(count: int | None) -> None:
+    if numba := sys.modules.get("numba"):
+        most = numba.config.NUMBA_NUM_THREADS
+        if (wanted := min(count or most, most)) != (_numba_threads() or most):
+            numba.set_num_threads(wanted)
+
+
+# Writing one may change those after it, so the general come before the particular.
+_ATTRIBUTES = """
+    cudnn.allow_tf32 fp32_precision cudnn.fp32_precision mkldnn.fp32_precision cuda.matmul.fp32_precision
+    cudnn.conv.fp32_precision cudnn.rnn.fp32_precision mkldnn.matmul.fp32_precision mkldnn.conv.fp32_precision
+    mkldnn.rnn.fp32_precision cudnn.enabled cudnn.benchmark cudnn.deterministic mkldnn.enabled
+    mkldnn.deterministic cuda.matmul.allow_fp16_reduced_precision_reduction
+    cuda.matmul.allow_bf16_reduced_precision_reduction cuda.matmul.allow_fp16_accumulation
+"""
+_SWITCHES = {
+    "numba_threads": _Switch(_numba_threads, _set_numba_threads),  # starting Numba's resets torch's
+    "threads": _Switch(torch.get_num_threads, torch.set_num_threads),
+    "grad": _Switch(torch.is_grad_enabled, torch.set_grad_enabled),
+    "dtype": _Switch(torch.get_default_dtype, torch.set_default_dtype),
+    "matmul_precision": _Switch(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    **{path: _attribute(path) for path in _ATTRIBUTES.split()},
+    "deterministic": _Switch(
+        lambda: (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        ),
+        lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
+    ),
+    **{
+        f"{kind}_sdp": _functions(f"backends.cuda.{kind}_sdp_enabled", f"backends.cuda.enable_{kind}_sdp")
+        for kind in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    **{
+        f"{device}_autocast_{name}": _functions(read, f"set_autocast_{name}", device)
+        for device in ("cpu", "cuda")
+        for name, read in (("enabled", "is_autocast_enabled"), ("dtype", "get_autocast_dtype"))
+    },
+}
+THREADS = ("numba_threads", "threads")
+OFTEN_SET = ("threads", "grad", "dtype", "cuda.matmul.fp32_precision")
+
+
+def threads(count: int) -> dict[str, Any]:
+    return dict.fromkeys(THREADS, count)
+
+
+def read(names: Iterable[str] | None = None) -> dict[str, Any]:
+    return {name: _read(_SWITCHES[name].read) for name in (_SWITCHES if names is None else names)}
+
+
+def write(values: dict[str, Any]) -> None:
+    for name, switch in _SWITCHES.items() if values else ():
+        if name in values and values[name] != _UNKNOWN and _read(switch.read) != values[name]:
+            switch.write(values[name])
+
+
+@contextlib.contextmanager
+def changed(values: dict[str, Any]) -> Iterator[None]:
+    """Afterwards every switch is as it was."""
+    before = read()
+    try:
+        write(values)
+        yield
+    finally:
+        write(before)
+
+
+def _read(reader: Callable[[], Any]) -> Any:
+    try:
+        return reader()
+    except (AttributeError, RuntimeError):  # torch refuses to read an older switch once a newer one is used
+        return _UNKNOWN
