@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-import tempfile
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from runner.api import job
@@ -18,7 +16,6 @@ from runner.config.schema import count
 from runner.core.errors import UsageError
 from runner.execution import kernel_code, preflight, sweep
 from runner.execution.project import Project
-from runner.execution.protocol import Executor
 from runner.execution.supervisor import Supervisor
 from runner.report import files
 from runner.results import runs, store
@@ -65,29 +62,20 @@ def bench(
     record = sweep.new_record(planned, project, repeats) | kernel_code.entries(dump_code, edited)
     record["allocator"] = allocator.POLICY if isolate else allocator.SYSTEM_POLICY
 
-    with contextlib.ExitStack() as stack:
-        with Run.beginning(os.fspath(out)) if out else contextlib.nullcontext() as run:
-            executor = stack.enter_context(_worker_process(project, run)) if isolate else _this_process()
-            local = sweep.LocalSweep(planned, record, executor, project, run)
-            local.begin({one["device"]["name"] for one in jobs}, edited, lambda: None)
-        if run:
-            stack.callback(run.unlock)
+    with Run.beginning(os.fspath(out)) if out else contextlib.nullcontext() as run:
+        log = run.folder / store.LOG if run else None
+        executor = Supervisor(project, log) if isolate else Worker([(CallersProcess,)], _ceilings())
+        local = sweep.LocalSweep(planned, record, executor, project, run)
+        local.begin({one["device"]["name"] for one in jobs}, edited, lambda: None)
+    try:
         rows = runs.merged(local.rows())
+    finally:
         if run:
             files.write(run, runs.read(run.folder))
+            run.unlock()
     if unused := kernel_code.KernelCode(run, record).unused(rows, local.kernels):
         raise UsageError(unused)
     return BenchResult(rows, planned, local.session.tracebacks)
-
-
-@contextlib.contextmanager
-def _worker_process(project: Project, run: Run | None) -> Iterator[Executor]:
-    with contextlib.nullcontext(run.folder) if run else tempfile.TemporaryDirectory() as folder:
-        yield Supervisor(project, Path(folder) / store.LOG)
-
-
-def _this_process() -> Executor:
-    return Worker([(CallersProcess,)], _ceilings())
 
 
 @functools.cache

@@ -46,6 +46,9 @@ class GivenArguments:
             Arguments(values).scale_floats(FRESH_SCALE)
         return values
 
+    def __len__(self) -> int:
+        return len(self.values)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain pickling would give each view a storage of its own.
         torch.save(self.values, saved := io.BytesIO(), pickle_module=cloudpickle)

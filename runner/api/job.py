@@ -52,8 +52,9 @@ def jobs(impls: Mapping[str, Any], args: Any, keys: Config, catalog: Catalog) ->
     found = []
     for dtype, device, thread_count, seed in itertools.product(dtypes, devices, threads, seeds):
         own = {"dtype": catalog.read("dtype", str(dtype)), "device": _device(str(device), catalog)}
-        inputs = args is not None and given.GivenArguments(args, seed, asked is not None, "device" in keys)
-        own["op"] = op | {"inputs": inputs} if inputs else op
+        own["op"] = dict(op)
+        if args is not None:
+            own["op"]["inputs"] = given.GivenArguments(args, seed, asked is not None, "device" in keys)
         found.append(shared | own | {"threads": thread_count, "seed": seed})
     if not found:
         raise UsageError("dtype, device, threads and seed each need at least one value")

@@ -5,7 +5,6 @@ import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from runner.config.catalog import Catalog
@@ -36,24 +35,22 @@ def main(words: list[str], catalog: Catalog) -> int:
     if words:
         raise UsageError(f"doctor takes only --config-dir, not '{words[0]}'")
     project = Project.here(catalog.folders)
-    with tempfile.TemporaryDirectory() as folder:
-        supervisor = Supervisor(project, Path(folder) / "worker.log")
-        sections = {
-            "Software": _software(project),
-            "Devices": _devices(catalog, project, supervisor),
-            "Peers": _peers(catalog, project, supervisor),
-            "Clusters": _clusters(),
-        }
-        states = set()
-        try:
-            supervisor.start()
-            for title, findings in sections.items():
-                print(title)
-                for finding in findings:
-                    states.add(finding.state)
-                    _show(finding)
-        finally:
-            supervisor.stop()
+    supervisor, states = Supervisor(project), set()
+    sections = {
+        "Software": _software(project),
+        "Devices": _devices(catalog, project, supervisor),
+        "Peers": _peers(catalog, project, supervisor),
+        "Clusters": _clusters(),
+    }
+    try:
+        supervisor.start()
+        for title, findings in sections.items():
+            print(title)
+            for finding in findings:
+                states.add(finding.state)
+                _show(finding)
+    finally:
+        supervisor.stop()
     return int(BROKEN in states)
 
 
@@ -160,7 +157,7 @@ def _import_problem(package: str, supervisor: Supervisor) -> str | None:
     try:
         problem: str | None = supervisor.ask(f"{DIAGNOSTICS}.import_problem", package)
     except WorkerLost as lost:
-        return f"on importing it, {lost.failure.reason.partition(';')[0]}"
+        return f"on importing it, {lost.failure.reason}"
     return problem
 
 

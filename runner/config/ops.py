@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -78,7 +79,7 @@ def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) 
         if "call" not in merged and "setup" not in merged:
             raise UsageError(f"{at} needs `call` or `setup`")
         for position in merged.get("inplace", ()):
-            if isinstance(arguments, list) and position >= len(arguments):
+            if isinstance(arguments, Sized) and not isinstance(arguments, str) and position >= len(arguments):
                 raise UsageError(f"{at}: `inplace` counts from 0, and there is no argument {position}")
     if own.get("baseline", next(iter(levels))) not in levels:
         raise unknown("baseline", own["baseline"], levels, where.rstrip("."))

@@ -12,8 +12,9 @@ OBSERVERS = "runner.worker.observers"
 
 
 class WorkerLost(Exception):
-    def __init__(self, step: StepKind, failure: Failure, last_words: str) -> None:
-        super().__init__(last_words or failure.reason)
+    def __init__(self, step: StepKind, failure: Failure) -> None:
+        """Its message is the last line that the worker printed."""
+        super().__init__(failure.traceback.rpartition("\n")[2] or failure.reason)
         self.step, self.failure = step, failure
 
 

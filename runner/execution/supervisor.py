@@ -41,11 +41,18 @@ main(*arguments)
 
 
 class Supervisor:
-    """One worker at a time, started when it is needed. What it prints goes to `log`."""
+    """One worker at a time, started when it is needed. What it prints goes to `log`, if there is one."""
 
-    def __init__(self, project: Project, log: Path, tick: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, project: Project, log: Path | None = None, tick: Callable[[], None] = lambda: None
+    ) -> None:
         """`tick` is called while an answer is awaited, and may raise to give up."""
-        self._project, self._log, self._tick = project, log, tick
+        self._project, self._tick = project, tick
+        self._where = f"; see {log.name} in the run's folder" if log else ""
+        if not log:
+            self._scratch = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self._log = log or Path(self._scratch.name)
+        self._logged = 0  # the log's size when the request in hand was sent
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -64,7 +71,7 @@ class Supervisor:
                 f"a function or an argument cannot be sent to a worker: {describe(error)}"
             ) from None
         self.start()
-        logged = self._log.stat().st_size
+        self._logged = self._log.stat().st_size
         self._deadline.begin(StepKind.HARNESS, 0, START_S)
         with contextlib.suppress(OSError):  # a dead worker is found when its answer is read
             self._connection.send_bytes(request)
@@ -73,8 +80,8 @@ class Supervisor:
                 listen(answer)
         finally:
             with contextlib.suppress(OSError):
-                if self._log.stat().st_size > logged + MOST_LOG_BYTES:
-                    os.truncate(self._log, logged + MOST_LOG_BYTES)
+                if self._log.stat().st_size > self._logged + MOST_LOG_BYTES:
+                    os.truncate(self._log, self._logged + MOST_LOG_BYTES)
         if isinstance(answer, UsageError):
             raise answer
         return answer
@@ -136,13 +143,14 @@ class Supervisor:
         if -code in _FROM_OUTSIDE:  # the end of a job is not the impl's failure, and must leave no row
             time.sleep(OWN_SIGNAL_S)
         ended = f"exited with status {code}" if code >= 0 else f"was killed by {_signal_name(-code)}"
-        raise self._lose("crash", f"the worker {ended}; see {self._log.name} in the run's folder")
+        raise self._lose("crash", f"the worker {ended}{self._where}")
 
     def _lose(self, status: str, reason: str) -> WorkerLost:
         step, index, _ = self._deadline.current()
         self.stop()
-        printed = self._log.read_text(errors="replace").strip()
-        return WorkerLost(step, Failure(index, status, reason), printed.rpartition("\n")[2])
+        with self._log.open(errors="replace") as log:
+            log.seek(max(self._logged, self._log.stat().st_size - MOST_LOG_BYTES))
+            return WorkerLost(step, Failure(index, status, reason, log.read().strip()))
 
 
 def _signal_name(number: int) -> str:
