@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ops.backend.checks import Choice, missing_for_cuda, one_of
+from ops.backend.runtime.checks import Choice, missing_for_cuda, one_of
 
 
 class Case(Protocol):

@@ -22,9 +22,9 @@ from numba.core.compiler import CompileResult
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from ops.backend.cache import Entry
-from ops.backend.floats import cpu_has
+from ops.backend.codegen.floats import cpu_has
 from ops.backend.layout import Definition, field_codes
+from ops.backend.runtime.cache import Entry
 
 _ENTRY_POINT = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 

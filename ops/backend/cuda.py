@@ -15,9 +15,10 @@ from importlib import metadata
 
 import torch
 
-from ops.backend import cuda_compile, driver
-from ops.backend.cache import Entry, kernel_name
+from ops.backend.codegen import cuda_compile
 from ops.backend.layout import Definition, field_codes
+from ops.backend.runtime import driver
+from ops.backend.runtime.cache import Entry, kernel_name
 
 OLDEST_CAPABILITY = (8, 0)
 

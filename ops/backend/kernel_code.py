@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ops.backend import driver, ptx_file
-from ops.backend.checks import missing_for_cuda
+from ops.backend.codegen import ptx_file
+from ops.backend.runtime import driver
+from ops.backend.runtime.checks import missing_for_cuda
 
 if TYPE_CHECKING:
+    from ops.backend.codegen.cuda_compile import Code
     from ops.backend.cuda import Kernel
-    from ops.backend.cuda_compile import Code
 
 
 class Editor:
@@ -25,7 +26,8 @@ class Editor:
     def __init__(self, dump: Path | None, manual: Sequence[Path]) -> None:
         if missing := missing_for_cuda():
             raise ValueError(missing)
-        from ops.backend import cuda, cuda_compile
+        from ops.backend import cuda
+        from ops.backend.codegen import cuda_compile
 
         self.loaded: set[str] = set()
         self.on_launch: Callable[[str], None] | None = None

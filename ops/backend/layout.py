@@ -48,7 +48,7 @@ class Definition(NamedTuple):
 
     body: Callable[..., None]
     records: Sequence[Any]
-    # What `ops.backend.hopper` needs, and Numba cannot declare.
+    # What `ops.backend.codegen.hopper` needs, and Numba cannot declare.
     tensor_maps: int = 0  # they follow the records
     pool_bytes: int = 0  # of shared memory
     cluster: int = 1  # blocks

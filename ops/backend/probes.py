@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numba
 import torch
 
-from ops.backend.checks import missing_for_cuda
 from ops.backend.layout import Definition, Pointer, record
+from ops.backend.runtime.checks import missing_for_cuda
 
 _MARK = 24
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops.backend.checks import FLOATS, INDICES, dense, integer, kernels_for, real
-from ops.backend.plans import MOST_BATCHES, Plan, allocator, planned
+from ops.backend.runtime.checks import FLOATS, INDICES, dense, integer, kernels_for, real
+from ops.backend.runtime.plans import MOST_BATCHES, Plan, allocator, planned
 
 _DOUBLE = (torch.float64,)
 # Kernels index tables and segment values with 32 bits.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from numba import float64, int32, int64, uint32, uint64
 
-from ops.backend.floats import bits_of, ceil_within, exp, fma, inverse_of_one_plus, narrow, widen
+from ops.backend.codegen.floats import bits_of, ceil_within, exp, fma, inverse_of_one_plus, narrow, widen
 from ops.backend.layout import Pointer, helper, record
 
 # What a kernel is specialised on: the variant, and the dtypes of the logits, lengths and segment values.

@@ -7,10 +7,10 @@ import torch
 from numba import float32, float64, int32, int64
 
 from ops.backend import cpu
-from ops.backend.floats import exp, inverse_of_one_plus
+from ops.backend.codegen.floats import exp, inverse_of_one_plus
+from ops.backend.codegen.loops import gather, share, use_widest_vectors
+from ops.backend.codegen.memory import advance, local_array
 from ops.backend.layout import Definition, Pointer, helper, record
-from ops.backend.loops import gather, share, use_widest_vectors
-from ops.backend.memory import advance, local_array
 from ops.calibration.arithmetic import (
     Form,
     Problem,

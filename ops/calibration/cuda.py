@@ -7,9 +7,17 @@ import torch
 from numba import cuda, float64, int32, int64, uint32
 
 from ops.backend import cuda as backend
+from ops.backend.codegen.memory import advance, local_array
+from ops.backend.codegen.warp import (
+    WARP,
+    capped_scan,
+    capped_sum,
+    from_lane,
+    lane_index,
+    prefetch,
+    thread_index,
+)
 from ops.backend.layout import Definition, Pointer, helper, record
-from ops.backend.memory import advance, local_array
-from ops.backend.warp import WARP, capped_scan, capped_sum, from_lane, lane_index, prefetch, thread_index
 from ops.calibration.arithmetic import (
     Form,
     Problem,

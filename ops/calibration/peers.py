@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ops.backend.case import Case
-from ops.backend.fbgemm import lacks, operator
+from ops.backend.runtime.fbgemm import lacks, operator
 
 _OPERATORS = {
     "plain": "histogram_binning_calibration",

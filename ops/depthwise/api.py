@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from ops.backend.checks import FLOATS, dense, kernels_for, one_of
-from ops.backend.plans import MOST_BATCHES, Plan, allocator, planned
+from ops.backend.runtime.checks import FLOATS, dense, kernels_for, one_of
+from ops.backend.runtime.plans import MOST_BATCHES, Plan, allocator, planned
 from ops.depthwise.geometry import Padding, Pair, check_column
 from ops.depthwise.gradients import Differentiable
 from ops.depthwise.options import Options

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from numba import float32, float64
 
-from ops.backend.floats import fma, narrow, widen
+from ops.backend.codegen.floats import fma, narrow, widen
+from ops.backend.codegen.staging import Integer, Reals, Scalar, staged
 from ops.backend.layout import Pointer, helper, record
-from ops.backend.staging import Integer, Reals, Scalar, staged
 from ops.depthwise.geometry import Geometry
 
 # Whether there is a scale, a shift and a ReLU.

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ops.backend import cpu as backend
-from ops.backend.floats import fma, widen
+from ops.backend.codegen.floats import fma, widen
+from ops.backend.codegen.loops import share, use_widest_vectors
+from ops.backend.codegen.memory import advance, local_array
+from ops.backend.codegen.staging import Scalar, staged
 from ops.backend.layout import Definition, Pointer, helper
-from ops.backend.loops import share, use_widest_vectors
-from ops.backend.memory import advance, local_array
-from ops.backend.staging import Scalar, staged
 from ops.depthwise.arithmetic import (
     Form,
     Problem,

@@ -9,10 +9,10 @@ import torch
 from numba import int64, uint32
 
 from ops.backend import cuda as backend
-from ops.backend.floats import fma, widen
+from ops.backend.codegen.floats import fma, widen
+from ops.backend.codegen.staging import Memory, Reals, Scalar, staged
+from ops.backend.codegen.warp import thread_index
 from ops.backend.layout import Definition, helper
-from ops.backend.staging import Memory, Reals, Scalar, staged
-from ops.backend.warp import thread_index
 from ops.depthwise.arithmetic import (
     Form,
     Problem,

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from ops.backend.checks import integer
+from ops.backend.runtime.checks import integer
 
 Pair: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int]

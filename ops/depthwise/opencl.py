@@ -11,7 +11,7 @@ import torch
 from pyopencl.array import Array, to_device
 from torch import Tensor
 
-from ops.backend.checks import FLOATS, dense
+from ops.backend.runtime.checks import FLOATS, dense
 from ops.depthwise.geometry import Geometry, Padding, Pair, check_column, geometry_of
 
 GROUP_SIZE = 128

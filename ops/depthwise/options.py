@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ops.backend.checks import one_of
-from ops.backend.graphs import constants
+from ops.backend.runtime.checks import one_of
+from ops.backend.runtime.graphs import constants
 from ops.depthwise.geometry import Geometry, Padding, Pair, geometry_of, is_channels_last, pad_counts, pair
 
 

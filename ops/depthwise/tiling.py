@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ops.backend.checks import integer
+from ops.backend.runtime.checks import integer
 from ops.depthwise.geometry import MOST_SIDE, Geometry
 
 FILTERS, STRIDES = (3, 5, 7), (1, 2)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ops.backend.checks import dense, one_of, real
-from ops.backend.graphs import TRACED, as_one_node
+from ops.backend.runtime.checks import dense, one_of, real
+from ops.backend.runtime.graphs import TRACED, as_one_node
 from ops.sparsity import matrix
 from ops.sparsity.gradients import MODES, Backward, Sparsify, absorbs_sparse_gradient
 from ops.sparsity.layout import ALGORITHMS, Rule

@@ -6,7 +6,7 @@ import torch
 from numba import float32, int64, uint32, uint64
 from torch import Tensor
 
-from ops.backend.floats import bits_of, narrow, widen
+from ops.backend.codegen.floats import bits_of, narrow, widen
 from ops.backend.layout import Pointer, helper, record
 from ops.sparsity.layout import nibble_at, padded, positions
 from ops.sparsity.selection import TAG_BITS, tag

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from ops.backend.codegen.bit_ops import Word
+from ops.backend.codegen.staging import Memory
 from ops.backend.layout import BFLOAT16_BITS
-from ops.backend.staging import Memory
-from ops.backend.words import Word
 from ops.sparsity.layout import Rule, positions
 from ops.sparsity.selection import chosen, tag
 

@@ -7,9 +7,9 @@ from numba import int64, uint8, uint32
 from torch import Tensor
 
 from ops.backend import cpu as backend
+from ops.backend.codegen.loops import share, use_widest_vectors
+from ops.backend.codegen.memory import advance, local_array
 from ops.backend.layout import Definition, Pointer, helper
-from ops.backend.loops import share, use_widest_vectors
-from ops.backend.memory import advance, local_array
 from ops.sparsity.arithmetic import (
     Factors,
     Forms,

@@ -11,12 +11,12 @@ from numba import cuda, float32, int64, uint32
 from torch import Tensor
 
 from ops.backend import cuda as backend
-from ops.backend.floats import bits_of
+from ops.backend.codegen.bit_ops import Word, read_words, write_words
+from ops.backend.codegen.floats import bits_of
+from ops.backend.codegen.memory import advance, local_array
+from ops.backend.codegen.staging import Memory, Scalar, staged
+from ops.backend.codegen.warp import lane_index, thread_index
 from ops.backend.layout import Definition, helper
-from ops.backend.memory import advance, local_array
-from ops.backend.staging import Memory, Scalar, staged
-from ops.backend.warp import lane_index, thread_index
-from ops.backend.words import Word, read_words, write_words
 from ops.sparsity import blocks
 from ops.sparsity.arithmetic import (
     Factors,

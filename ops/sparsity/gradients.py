@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ops.backend.graphs import outside_graphs
+from ops.backend.runtime.graphs import outside_graphs
 from ops.sparsity import matrix
 from ops.sparsity.matrix import MASKING, Pattern
 from ops.sparsity.tensor import Sparse24Tensor, dense, wrapped

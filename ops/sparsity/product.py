@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ops.backend import cusparselt
-from ops.backend.graphs import TRACED
-from ops.backend.plans import allocator
+from ops.backend.runtime import cusparselt
+from ops.backend.runtime.graphs import TRACED
+from ops.backend.runtime.plans import allocator
 from ops.sparsity.layout import ALGORITHMS, SIDE, padded
 from ops.sparsity.matrix import REGISTERED, Matrix, sparsified
 

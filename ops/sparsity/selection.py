@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import uint32
 from numba.extending import intrinsic
 
-from ops.backend.words import Word
+from ops.backend.codegen.bit_ops import Word
 
 TAG_BITS = 13
 _FIRST_ROW, _FIRST_COLUMN = 1 << 12, 1 << 8

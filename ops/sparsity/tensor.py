@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ops.backend.graphs import TRACED, outside_graphs
+from ops.backend.runtime.graphs import TRACED, outside_graphs
 from ops.sparsity.matrix import Matrix, Pattern
 from ops.sparsity.product import Operand
 

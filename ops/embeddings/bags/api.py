@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
-from ops.backend.checks import dense, integer, listed, one_of
+from ops.backend.runtime.checks import dense, integer, listed, one_of
 from ops.embeddings.bags import layout
 from ops.embeddings.bags.layout import MOST_ROWS, TYPE_NAMES, WEIGHT_BITS, Table
 from ops.embeddings.bags.lookup import Options, look_up

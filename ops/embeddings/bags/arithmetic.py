@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from numba import float32, int64, uint64
 
+from ops.backend.codegen.memory import advance
+from ops.backend.codegen.vectors import muladd, plus
 from ops.backend.layout import Pointer, helper, record
-from ops.backend.memory import advance
-from ops.backend.vectors import muladd, plus
 from ops.embeddings.bags.layout import Entry
 
 PRUNED = -1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case, chosen
-from ops.backend.checks import integer, one_of, real
+from ops.backend.runtime.checks import integer, one_of, real
 from ops.embeddings.bags.api import TableBatchedEmbeddingBag
 from ops.embeddings.bags.layout import HEADER_BYTES, WEIGHT_BITS, Table, output_widths
 from ops.embeddings.quantize.bench import check_quantized, cycled, dims_of, misfit

@@ -7,11 +7,11 @@ import torch
 from numba import float32, int64, uint32
 
 from ops.backend import cpu
+from ops.backend.codegen.loops import prefetch, use_widest_vectors
+from ops.backend.codegen.memory import add_atomically, advance, array_like, as_halves, cast_like, local_array
+from ops.backend.codegen.raw import read, write, write_part
+from ops.backend.codegen.vectors import decode, encode, muladd, splat, times, unpack
 from ops.backend.layout import Definition, Pointer, helper, record, specialised
-from ops.backend.loops import prefetch, use_widest_vectors
-from ops.backend.memory import add_atomically, advance, array_like, as_halves, cast_like, local_array
-from ops.backend.raw import read, write, write_part
-from ops.backend.vectors import decode, encode, muladd, splat, times, unpack
 from ops.embeddings.bags.arithmetic import (
     PRUNED,
     Form,

@@ -8,11 +8,10 @@ import torch
 from numba import cuda, float32, int32, int64, uint32
 
 from ops.backend import cuda as backend
-from ops.backend.floats import float32_from
-from ops.backend.layout import Definition, Pointer, helper, record
-from ops.backend.memory import add_atomically, advance, array_like, as_halves, local_array
-from ops.backend.raw import read, read_if, write
-from ops.backend.vectors import (
+from ops.backend.codegen.floats import float32_from
+from ops.backend.codegen.memory import add_atomically, advance, array_like, as_halves, local_array
+from ops.backend.codegen.raw import read, read_if, write
+from ops.backend.codegen.vectors import (
     decode,
     encode,
     first_lanes,
@@ -27,7 +26,7 @@ from ops.backend.vectors import (
     unpack,
     unpack_subnormal,
 )
-from ops.backend.warp import (
+from ops.backend.codegen.warp import (
     WARP,
     from_lane,
     group_extremes,
@@ -37,6 +36,7 @@ from ops.backend.warp import (
     shared_array,
     thread_index,
 )
+from ops.backend.layout import Definition, Pointer, helper, record
 from ops.embeddings.bags.arithmetic import (
     PRUNED,
     Form,

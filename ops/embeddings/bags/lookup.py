@@ -7,8 +7,8 @@ from typing import NoReturn, Self, cast
 import torch
 from torch import Tensor
 
-from ops.backend.checks import INDICES, dense, kernels_for
-from ops.backend.plans import Plan, allocator, planned
+from ops.backend.runtime.checks import INDICES, dense, kernels_for
+from ops.backend.runtime.plans import Plan, allocator, planned
 from ops.embeddings.bags import layout
 from ops.embeddings.bags.layout import MOST_INDICES, Table
 from ops.embeddings.quantize.api import quantize_tables

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case, chosen
-from ops.backend.fbgemm import lacks
+from ops.backend.runtime.fbgemm import lacks
 from ops.embeddings.bags import bench
 from ops.embeddings.bags.layout import WEIGHT_BITS, Table, header_bytes
 

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from ops.backend.plans import MOST_SCALARS
+from ops.backend.runtime.plans import MOST_SCALARS
 from ops.embeddings.bags import layout, lookup
 
 # Plans are known by the identity of their options.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ops.backend.checks import FLOATS, dense
+from ops.backend.runtime.checks import FLOATS, dense
 from ops.embeddings.bags.layout import TYPE_NAMES
 
 # Rows that are converted at a time, which bounds its temporary memory.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ops.backend.checks import dense, integer, listed, one_of
-from ops.backend.graphs import TRACED, Result, as_one_node
+from ops.backend.runtime.checks import dense, integer, listed, one_of
+from ops.backend.runtime.graphs import TRACED, Result, as_one_node
 from ops.embeddings.merge import transfer
 
 Device: TypeAlias = torch.device | str | int

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case
-from ops.backend.fbgemm import lacks, operator
+from ops.backend.runtime.fbgemm import lacks, operator
 from ops.embeddings.bags import peers as bags_peers
 from ops.embeddings.merge import bench
 from ops.embeddings.merge.pipeline import Bags, Result, Route, Stages, compose

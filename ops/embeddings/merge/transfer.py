@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ops.backend import driver
+from ops.backend.runtime import driver
 
 _WORDS = {16: torch.complex128, 8: torch.int64, 4: torch.int32}
 

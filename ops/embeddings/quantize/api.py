@@ -8,8 +8,8 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ops.backend.checks import dense, integer, kernels_for, listed, one_of
-from ops.backend.plans import MOST_BATCHES, Plan, allocator, planned
+from ops.backend.runtime.checks import dense, integer, kernels_for, listed, one_of
+from ops.backend.runtime.plans import MOST_BATCHES, Plan, allocator, planned
 from ops.embeddings.quantize.layout import BITS, DTYPES, MOST_DIM, packed_bytes, starts, trailer_bytes
 
 # None stands for one table, as wide as the rows.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from numba import float32, int32, uint16, uint32, uint64
 
-from ops.backend.floats import bits_of, float32_from, half_bits, half_from
+from ops.backend.codegen.floats import bits_of, float32_from, half_bits, half_from
+from ops.backend.codegen.memory import advance
+from ops.backend.codegen.raw import read, write
+from ops.backend.codegen.vectors import minus, pack, times
 from ops.backend.layout import Pointer, helper, record, specialised
-from ops.backend.memory import advance
-from ops.backend.raw import read, write
-from ops.backend.vectors import minus, pack, times
 
 # What a kernel is specialised on: whether it restores, the dtype of the floats, and the bits.
 Form: TypeAlias = tuple[bool, torch.dtype, int]

@@ -9,11 +9,10 @@ import torch
 from numba import float32, int32, uint64
 
 from ops.backend import cpu
-from ops.backend.layout import Definition, Pointer, helper, record, specialised
-from ops.backend.loops import prefetch, share, use_widest_vectors
-from ops.backend.memory import advance, array_like, local_array
-from ops.backend.raw import finish_writes, read, read_part, write, write_part, write_past_caches
-from ops.backend.vectors import (
+from ops.backend.codegen.loops import prefetch, share, use_widest_vectors
+from ops.backend.codegen.memory import advance, array_like, local_array
+from ops.backend.codegen.raw import finish_writes, read, read_part, write, write_part, write_past_caches
+from ops.backend.codegen.vectors import (
     decode,
     encode,
     first_lanes,
@@ -24,6 +23,7 @@ from ops.backend.vectors import (
     muladd,
     unpack,
 )
+from ops.backend.layout import Definition, Pointer, helper, record, specialised
 from ops.embeddings.quantize.arithmetic import (
     Form,
     Problem,

@@ -12,10 +12,9 @@ import torch
 from numba import cuda, int64, uint32
 
 from ops.backend import cuda as backend
-from ops.backend.layout import Definition, Pointer, helper, record
-from ops.backend.memory import array_like
-from ops.backend.raw import read
-from ops.backend.vectors import (
+from ops.backend.codegen.memory import array_like
+from ops.backend.codegen.raw import read
+from ops.backend.codegen.vectors import (
     greater,
     least,
     lesser,
@@ -24,7 +23,8 @@ from ops.backend.vectors import (
     splat,
     unpack,
 )
-from ops.backend.warp import WARP, group_extremes, settled, thread_index
+from ops.backend.codegen.warp import WARP, group_extremes, settled, thread_index
+from ops.backend.layout import Definition, Pointer, helper, record
 from ops.embeddings.quantize.arithmetic import (
     Form,
     Problem,

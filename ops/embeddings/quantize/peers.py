@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case, chosen
-from ops.backend.fbgemm import lacks, operator
+from ops.backend.runtime.fbgemm import lacks, operator
 from ops.embeddings.quantize.bench import dims_of
 from ops.embeddings.quantize.layout import BITS, packed_bytes
 

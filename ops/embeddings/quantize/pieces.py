@@ -4,13 +4,13 @@ from typing import Any
 
 from numba import int64, uint32
 
-from ops.backend.layout import Pointer, helper, specialised
-from ops.backend.raw import read_once, read_part, write, write_part
-from ops.backend.vectors import (
+from ops.backend.codegen.raw import read_once, read_part, write, write_part
+from ops.backend.codegen.vectors import (
     decode,
     encode,
     first_lanes,
 )
+from ops.backend.layout import Pointer, helper, specialised
 from ops.embeddings.quantize.arithmetic import (
     code_bytes,
     write_trailer,

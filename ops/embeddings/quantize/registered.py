@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ops.backend.graphs import constants
+from ops.backend.runtime.graphs import constants
 from ops.embeddings.quantize import api
 
 

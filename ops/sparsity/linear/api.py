@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ops.backend.checks import integer, real
+from ops.backend.runtime.checks import integer, real
 from ops.sparsity import matrix
 from ops.sparsity.linear import block, semi, walk
 from ops.sparsity.linear.formats import FORMATS, fallback

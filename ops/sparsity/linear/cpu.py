@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.backend import cpu as backend
+from ops.backend.codegen.loops import share, use_widest_vectors
+from ops.backend.codegen.staging import Reals, Scalar, staged
 from ops.backend.layout import Definition, Pointer, record
-from ops.backend.loops import share, use_widest_vectors
-from ops.backend.staging import Reals, Scalar, staged
 from ops.sparsity.linear.stored import Stored, damaged
 
 # Products that make a thread worth its start.

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.backend import cuda as backend
-from ops.backend.panels import ALIGNMENT, tensor_map
-from ops.backend.plans import allocator
+from ops.backend.runtime.plans import allocator
+from ops.backend.runtime.tma_tiles import ALIGNMENT, tensor_map
 from ops.sparsity.layout import padded
 from ops.sparsity.linear import input_kernel, product_kernel
 from ops.sparsity.linear.stored import Stored

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ops.backend.checks import kernels_for
-from ops.backend.panels import is_hopper
+from ops.backend.runtime.checks import kernels_for
+from ops.backend.runtime.tma_tiles import is_hopper
 from ops.sparsity.linear import block, quantized, semi
 from ops.sparsity.linear.stored import Plan, Stored
 from ops.sparsity.linear.tiling import takes

@@ -7,11 +7,11 @@ import torch
 from numba import cuda, uint32
 
 from ops.backend import cuda as backend
+from ops.backend.codegen.bit_ops import Word, read_words, write_words
+from ops.backend.codegen.memory import local_array
+from ops.backend.codegen.staging import Memory, Scalar, staged
+from ops.backend.codegen.warp import WARP, from_lane, lane_index, running_max, shared_array
 from ops.backend.layout import Definition, Pointer, record
-from ops.backend.memory import local_array
-from ops.backend.staging import Memory, Scalar, staged
-from ops.backend.warp import WARP, from_lane, lane_index, running_max, shared_array
-from ops.backend.words import Word, read_words, write_words
 
 THREADS = 256
 WARPS = THREADS // WARP

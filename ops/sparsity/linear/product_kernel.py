@@ -12,12 +12,12 @@ import torch
 from numba import cuda
 
 from ops.backend import cuda as backend
-from ops.backend.hopper import Ring, Sums, transposed
+from ops.backend.codegen.bit_ops import Word, only_if, read_words, write_words
+from ops.backend.codegen.hopper import Ring, Sums, transposed
+from ops.backend.codegen.staging import Scalar, staged
+from ops.backend.codegen.warp import WARP
 from ops.backend.layout import Definition, Pointer, record
-from ops.backend.panels import pool_bytes, stages_that_fit
-from ops.backend.staging import Scalar, staged
-from ops.backend.warp import WARP
-from ops.backend.words import Word, only_if, read_words, write_words
+from ops.backend.runtime.tma_tiles import pool_bytes, stages_that_fit
 from ops.sparsity.linear.steps import STEPS, Seat
 from ops.sparsity.linear.tiling import STRIP, Tiling, panels_of, strip_of
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from ops.backend.hopper import Sums, descriptor, read_shared, swizzle
-from ops.backend.panels import Panel
-from ops.backend.words import Word
+from ops.backend.codegen.bit_ops import Word
+from ops.backend.codegen.hopper import Sums, descriptor, read_shared, swizzle
+from ops.backend.runtime.tma_tiles import Panel
 from ops.sparsity.linear.tiling import STRIP
 
 Panels = dict[str, Panel]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ops.backend.panels import Panel
+from ops.backend.runtime.tma_tiles import Panel
 
 # The outputs of one group of four warps.
 STRIP = 64

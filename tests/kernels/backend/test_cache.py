@@ -38,7 +38,8 @@ with event.install_recorder("numba:compile") as compiles:
             results.append(int(out))
         print("compiled" if compiles.buffer else "cached", *results)
     else:
-        from ops.backend import cuda, cuda_compile
+        from ops.backend import cuda
+        from ops.backend.codegen import cuda_compile
 
         calls, real = [], cuda_compile.compile_kernel
         cuda_compile.compile_kernel = lambda *args: calls.append(args) or real(*args)

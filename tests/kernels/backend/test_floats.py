@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ops.backend import cpu
-from ops.backend.floats import exp, narrow, widen
+from ops.backend.codegen.floats import exp, narrow, widen
 from ops.backend.layout import Definition, Pointer, record
 
 

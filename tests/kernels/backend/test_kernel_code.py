@@ -4,7 +4,8 @@ import pytest
 import torch
 
 pytest.importorskip("numba_cuda")
-from ops.backend import cuda, cuda_compile, ptx_file
+from ops.backend import cuda
+from ops.backend.codegen import cuda_compile, ptx_file
 from ops.backend.kernel_code import Editor
 from tests.support.projects.checks import stand_in_gpu as gpu
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ops.backend import plans
+from ops.backend.runtime import plans
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ops.backend import cpu
+from ops.backend.codegen.raw import read, write
+from ops.backend.codegen.vectors import decode, encode, pack, unpack
 from ops.backend.layout import Definition, Pointer, record
-from ops.backend.raw import read, write
-from ops.backend.vectors import decode, encode, pack, unpack
 
 LANES = 16
 

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from ops.backend.plans import planned
+from ops.backend.runtime.plans import planned
 from tests.kernels.calibration.support import PUBLIC, arguments, assert_right
 
 pytest.importorskip("numba_cuda")

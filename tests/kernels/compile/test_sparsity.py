@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, linear, silu
 
-from ops.backend import cusparselt
+from ops.backend.runtime import cusparselt
 from ops.sparsity import (
     Sparse24Tensor,
     product,

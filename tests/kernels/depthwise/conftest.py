@@ -1,6 +1,6 @@
 import pytest
 
-from ops.backend.plans import planned
+from ops.backend.runtime.plans import planned
 from ops.depthwise import api
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ops.backend.plans import planned
+from ops.backend.runtime.plans import planned
 from ops.embeddings.bags import api as bags
 from ops.embeddings.bags import layout, lookup
 from ops.embeddings.quantize import api as quantize

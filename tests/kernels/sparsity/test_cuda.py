@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ops.backend import cusparselt
+from ops.backend.runtime import cusparselt
 from ops.sparsity import mlp, product, reference, sparsify24, sparsify24_like
 from ops.sparsity.layout import ALGORITHMS
 from tests.kernels.embeddings.support import assert_same, normal

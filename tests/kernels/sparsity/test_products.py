@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from ops.backend import cusparselt
+from ops.backend.runtime import cusparselt
 from ops.sparsity import cpu, product, tensor
 from ops.sparsity.layout import compressed_length
 from tests.kernels.sparsity.support import BFLOAT, FLOAT, HALF, both_ways

@@ -10,7 +10,7 @@ import struct
 import torch
 
 from ops.backend import cuda as backend
-from ops.backend import driver
+from ops.backend.runtime import driver
 from tests.support.emulator import hopper
 from tests.support.emulator.machine import Machine, Memory, parse
 

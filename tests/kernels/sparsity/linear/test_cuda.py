@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from ops import sparsity
-from ops.backend import panels
+from ops.backend.runtime import tma_tiles
 from ops.sparsity.linear import codes, formats
 from ops.sparsity.linear.tiling import TILINGS, tiling_for
 from tests.kernels.embeddings.support import assert_same, normal
@@ -30,11 +30,11 @@ def hopper(request, monkeypatch):
         monkeypatch.setattr(formats, "_has_kernel", lambda *layer: True)
         monkeypatch.setattr(formats, "_kernels", lambda device: cuda)
         monkeypatch.setattr(cuda.backend, "multiprocessors", lambda device: 2)
-    elif not panels.is_hopper(device):
+    elif not tma_tiles.is_hopper(device):
         pytest.skip("needs a Hopper GPU")
     yield device
     cuda._plan.cache_clear()
-    panels.tensor_map.cache_clear()
+    tma_tiles.tensor_map.cache_clear()
 
 
 def layer_of(kind, inputs, outputs, device, dtype=HALF, size=None, bias=True):

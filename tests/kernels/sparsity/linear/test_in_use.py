@@ -13,7 +13,7 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ops import sparsity
-from ops.backend import cusparselt
+from ops.backend.runtime import cusparselt
 from ops.sparsity import product
 from tests.kernels.embeddings.support import assert_same, normal
 from tests.kernels.sparsity.linear.support import CONFIGS, converted, each_kind, model, twin_of

@@ -11,9 +11,9 @@ import torch
 from llvmlite import ir
 from numba.core import cgutils
 
+from ops.backend.codegen.bit_ops import Word, emit, only_if
 from ops.backend.layout import POOL, TENSOR_MAP
-from ops.backend.panels import Panel
-from ops.backend.words import Word, emit, only_if
+from ops.backend.runtime.tma_tiles import Panel
 
 _TYPES = {torch.float16: "f32.f16.f16", torch.bfloat16: "f32.bf16.bf16", torch.int8: "s32.s8.s8"}
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ops.backend import driver
-from ops.backend.plans import guards
+from ops.backend.runtime import driver
+from ops.backend.runtime.plans import guards
 
 MOST_PLANS = 512
 ALIGNMENT = 16

@@ -19,7 +19,7 @@ from pathlib import Path
 import numba
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_OPS = Path(__file__).parents[1]
+_OPS = Path(__file__).parents[2]
 
 
 def kernel_name(builder: Callable[..., object], choices: tuple[object, ...]) -> str:

@@ -15,10 +15,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ops.backend.floats import on_cuda, real_function
-from ops.backend.loops import prefetch_at
-from ops.backend.raw import joined, lanes_of, load_global, store_global
-from ops.backend.vectors import decoded, encoded
+from ops.backend.codegen.floats import on_cuda, real_function
+from ops.backend.codegen.loops import prefetch_at
+from ops.backend.codegen.raw import joined, lanes_of, load_global, store_global
+from ops.backend.codegen.vectors import decoded, encoded
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 

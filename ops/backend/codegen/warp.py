@@ -6,9 +6,9 @@ from llvmlite import ir
 from numba import cuda, int32, int64, types, uint32
 from numba.extending import intrinsic
 
-from ops.backend.floats import bits_of, float32_from
+from ops.backend.codegen.floats import bits_of, float32_from
+from ops.backend.codegen.raw import constants
 from ops.backend.layout import helper
-from ops.backend.raw import constants
 
 WARP = 32
 

@@ -6,8 +6,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ops.backend.codegen.raw import constants
 from ops.backend.layout import FLOAT16_BITS
-from ops.backend.raw import constants
 
 
 @intrinsic(prefer_literal=True)

@@ -13,9 +13,9 @@ from numba import float32, int32, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from ops.backend.floats import converts_half, cpu_has, narrowed, on_cuda, real_function, widened
+from ops.backend.codegen.floats import converts_half, cpu_has, narrowed, on_cuda, real_function, widened
+from ops.backend.codegen.raw import constants, joined, lanes_of, raw_type
 from ops.backend.layout import BFLOAT16_BITS
-from ops.backend.raw import constants, joined, lanes_of, raw_type
 
 _I8, _I16, _I32, _F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
 

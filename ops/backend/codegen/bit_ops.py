@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils
 
-from ops.backend.raw import joined, lanes_of, load_global, store_global
-from ops.backend.staging import Condition, Memory, Reals, Scalar, flag_of
-from ops.backend.vectors import decoded, encoded
+from ops.backend.codegen.raw import joined, lanes_of, load_global, store_global
+from ops.backend.codegen.staging import Condition, Memory, Reals, Scalar, flag_of
+from ops.backend.codegen.vectors import decoded, encoded
 
 _I32, _F32 = ir.IntType(32), ir.FloatType()
 

@@ -13,8 +13,8 @@ from numba import cuda, void
 from numba.core.compiler_lock import global_compiler_lock
 from numba.cuda import dispatcher
 
-from ops.backend.driver import TENSOR_MAP_BYTES
 from ops.backend.layout import POOL, TENSOR_MAP, Definition
+from ops.backend.runtime.driver import TENSOR_MAP_BYTES
 
 ENTRY_POINT = re.compile(r"\.entry\s+(\w+)")
 _ONLY_HOPPER = ".target sm_90a"

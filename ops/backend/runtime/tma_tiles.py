@@ -1,4 +1,4 @@
-"""The host's side of `ops.backend.hopper`: the pieces that the copy engine fetches, and their room."""
+"""The host's side of `ops.backend.codegen.hopper`: the pieces that the copy engine fetches, and their room."""
 
 import functools
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ops.backend import driver
+from ops.backend.runtime import driver
 
 CAPABILITY = (9, 0)
 # Of a multiprocessor, and what the driver keeps of it for each block.

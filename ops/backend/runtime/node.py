@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ops.backend.graphs import BY_NAME
+from ops.backend.runtime.graphs import BY_NAME
 
 
 @torch.compiler.allow_in_graph

@@ -51,7 +51,7 @@ def as_one_node(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if is_dynamo_compiling():
-            from ops.backend.node import call_by_name
+            from ops.backend.runtime.node import call_by_name
 
             return cast(Result, call_by_name(name, *args, **kwargs))
         return function(*args, **kwargs)
