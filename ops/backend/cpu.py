@@ -84,10 +84,10 @@ class _ThreadPool:
         self._spread = compiled.entry_point
         self._compiled = compiled
         # The workqueue layer aborts the process when two threads enter it.
-        self._turn = threading.Lock() if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
+        self._lock = threading.Lock() if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
 
     def run(self, function: int, block: bytes, parts: int) -> None:
-        with self._turn:
+        with self._lock:
             callers_count = numba.get_num_threads()
             numba.set_num_threads(min(parts, numba.config.NUMBA_NUM_THREADS))
             try:

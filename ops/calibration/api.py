@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.runtime.checks import FLOATS, INDICES, dense, integer, kernels_for, real
-from ops.backend.runtime.plans import MOST_BATCHES, Plan, allocator, planned
+from ops.backend.runtime.plans import MOST_BATCHES, CallPlan, allocator, planned
 
 _DOUBLE = (torch.float64,)
 # Kernels index tables and segment values with 32 bits.
@@ -107,7 +107,7 @@ def _plan(
     upper_bound: float,
     num_segments: int = 0,
     num_bins: int = 0,
-) -> Plan[tuple[Tensor, Tensor]]:
+) -> CallPlan[tuple[Tensor, Tensor]]:
     logit = dense("logit", tensors[0], FLOATS)
     device, flat = logit.device, logit.ndim == 1
     kernels = kernels_for("ops.calibration", device)

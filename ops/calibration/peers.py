@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ops.backend.case import Case
-from ops.backend.runtime.fbgemm import lacks, operator
+from ops.backend.runtime.fbgemm import operator, why_unavailable
 
 _OPERATORS = {
     "plain": "histogram_binning_calibration",
@@ -23,4 +23,4 @@ def fbgemm(case: Case, *args: Any) -> Callable[[], Any]:
 def fbgemm_skip(case: Case) -> str | None:
     if case.dtype == torch.float64:
         return "FBGEMM has no float64 calibration"
-    return lacks(case.device, _OPERATORS[case.variant])
+    return why_unavailable(case.device, _OPERATORS[case.variant])

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from ops.backend.runtime.checks import FLOATS, dense, kernels_for, one_of
-from ops.backend.runtime.plans import MOST_BATCHES, Plan, allocator, planned
+from ops.backend.runtime.plans import MOST_BATCHES, CallPlan, allocator, planned
 from ops.depthwise.geometry import Padding, Pair, check_column
 from ops.depthwise.gradients import Differentiable
 from ops.depthwise.options import Options
@@ -68,7 +68,7 @@ def _on_detached(tensors: tuple[Tensor, ...], options: Options) -> Tensor:
     return _run(tuple([one.detach() if isinstance(one, Tensor) else one for one in tensors]), options)
 
 
-def _plan(tensors: tuple[Tensor, ...], *given: Any) -> Plan[Tensor]:
+def _plan(tensors: tuple[Tensor, ...], *given: Any) -> CallPlan[Tensor]:
     options, dtype, device = Options(*given), dense("x", tensors[0], FLOATS).dtype, tensors[0].device
     geometry = options.geometry(tensors[0], dense("weight", tensors[1], (dtype,), device))
     for name, tensor in zip(options.names()[2:], tensors[2:], strict=True):

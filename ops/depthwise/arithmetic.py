@@ -105,7 +105,7 @@ def summed_rows(
                 sums[i, j] = value.muladd(weight(a, b), sums.get((i, j)) or value.filled(0))
         if rereading:
             for (i, _), j in itertools.product(rows, range(form.cols)):
-                sums[i, j].settle()
+                sums[i, j].materialize()
         for i, a in rows:
             if a == form.size - 1:
                 yield i, [sums.pop((i, j)) for j in range(form.cols)]

@@ -32,7 +32,7 @@ def _(tensors: list[Tensor], *given: Any) -> Tensor:
     return x.new_empty(Options.from_flat(*given).geometry(x, weight).output_shape(x.shape[0]))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     tensors, *given = inputs
     ctx.options, ctx.needed = Options.from_flat(*given), [tensor.requires_grad for tensor in tensors]
     ctx.save_for_backward(output if ctx.options.relu else None, *tensors)
@@ -47,4 +47,4 @@ def _recorded(tensors: tuple[Tensor, ...], options: Options) -> Tensor:
     return cast(Tensor, depthwise_conv2d(list(tensors), *options.flat()))
 
 
-depthwise_conv2d.register_autograd(_backward, setup_context=_remember)
+depthwise_conv2d.register_autograd(_backward, setup_context=_setup_context)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ops.backend.runtime.checks import dense, one_of, real
 from ops.backend.runtime.graphs import TRACED, as_one_node
 from ops.sparsity import matrix
-from ops.sparsity.gradients import MODES, Backward, Sparsify, absorbs_sparse_gradient
+from ops.sparsity.gradients import MODES, Backward, Sparsify, accepts_sparse_gradient
 from ops.sparsity.layout import ALGORITHMS, Rule
 from ops.sparsity.tensor import Sparse24Tensor, wrapped
 
@@ -90,7 +90,7 @@ def _recorded(x: Tensor, run: Callable[[Tensor], Any], pattern: Any, backward: B
     if not (x.requires_grad and torch.is_grad_enabled()) and forward_ad._current_level < 0:
         return wrapped(run(x))
     # No product comes before a leaf, and optimisers need its gradient dense.
-    if x.is_leaf or (type(x) in TRACED and not absorbs_sparse_gradient(x.grad_fn)):
+    if x.is_leaf or (type(x) in TRACED and not accepts_sparse_gradient(x.grad_fn)):
         backward = backward._replace(sparse=False)
     return cast(Tensor, Sparsify.apply(x, run, pattern, backward))
 

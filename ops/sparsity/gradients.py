@@ -43,7 +43,7 @@ class Sparsify(torch.autograd.Function):
         return of(gradient, ctx.pattern, ctx.how, *ctx.saved_tensors), None, None, None
 
 
-def absorbs_sparse_gradient(node: Any) -> bool:
+def accepts_sparse_gradient(node: Any) -> bool:
     """Whether autograd's `node` makes only dense gradients from a sparse one.
 
     A compiled backward pass cannot return a sparse gradient, so it makes one only for a product to take.
@@ -51,7 +51,7 @@ def absorbs_sparse_gradient(node: Any) -> bool:
     if node is None:
         return False
     if node.name() == "TBackward0":
-        return absorbs_sparse_gradient(node.next_functions[0][0])
+        return accepts_sparse_gradient(node.next_functions[0][0])
     if node.name() != "AddmmBackward0":
         return bool(node.name() == "MmBackward0")
     of_bias, slot = node.next_functions[0]  # a bias of the product's own shape gets the gradient as it is

@@ -21,7 +21,7 @@ WITH_CORES = ("cuda",)
 class Abilities(NamedTuple):
     """What a device's cuSPARSELt has been seen to do."""
 
-    refusal: str | None = None  # why it is not used
+    why_unused: str | None = None  # why it is not used
     reads_our_layout: bool = False
     adds_bias: bool = False
 
@@ -56,7 +56,7 @@ def why_dense(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why products there do not run on sparse tensor cores, if they do not."""
     if dtype == torch.float32:
         return "sparse tensor cores need half or bfloat16"
-    return abilities(device).refusal
+    return abilities(device).why_unused
 
 
 @functools.cache
@@ -69,10 +69,10 @@ def abilities(device: torch.device) -> Abilities:
         raise RuntimeError(
             "the first 2:4 product checks its result, so run one before capturing a CUDA graph"
         )
-    return _tried(device)
+    return _probe_abilities(device)
 
 
-def _tried(device: torch.device) -> Abilities:
+def _probe_abilities(device: torch.device) -> Abilities:
     """The layout is private to NVIDIA, and a wrong one gives wrong products with no error."""
     # Products of small integers are exact.
     draw = functools.partial(

@@ -89,7 +89,7 @@ class Sparse24Tensor(Tensor):
                 # This may be the gradient of a graph's dense input, which must not be sparse.
                 leaves = func is aten.mul.Tensor and type(result.matrix.forms[0]) in TRACED
                 return dense(result) if leaves else result
-        args, kwargs = tree_map_only(Sparse24Tensor, _dense_twin, (args, kwargs))
+        args, kwargs = tree_map_only(Sparse24Tensor, _dense_copy, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -102,7 +102,7 @@ def _sparsely(func: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _dense_twin(tensor: Sparse24Tensor) -> Tensor:
+def _dense_copy(tensor: Sparse24Tensor) -> Tensor:
     """A copy with the same strides, on which autograd's views depend."""
     twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
     return twin.copy_(tensor.matrix.dense())

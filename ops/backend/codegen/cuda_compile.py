@@ -18,7 +18,7 @@ from ops.backend.runtime.driver import TENSOR_MAP_BYTES
 
 ENTRY_POINT = re.compile(r"\.entry\s+(\w+)")
 _ONLY_HOPPER = ".target sm_90a"
-_COMPLAINT = re.compile(r"(?:line (\d+); )?(?:error|fatal) +: +(.+)")
+_ERROR_LINE = re.compile(r"(?:line (\d+); )?(?:error|fatal) +: +(.+)")
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,13 @@ def assemble(ptx: str, capability: tuple[int, int]) -> Code:
         linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
         cubin = bytes(linker.link("cubin").code)
     except nvJitLinkError as error:
-        raise ValueError(f"the PTX does not assemble for {arch}: {_complaint(str(error), ptx)}") from error
+        raise ValueError(f"the PTX does not assemble for {arch}: {_first_error(str(error), ptx)}") from error
     return Code(ptx, cubin, linker.get_info_log())
 
 
-def _complaint(log: str, ptx: str) -> str:
+def _first_error(log: str, ptx: str) -> str:
     """The assembler's first error, with the line that it is about."""
-    if not (found := _COMPLAINT.search(log)):
+    if not (found := _ERROR_LINE.search(log)):
         return " ".join(log.replace("\0", "").split())
     if not found[1]:
         return found[2]

@@ -1,7 +1,7 @@
 """Hopper's copy engine and tensor cores, for `staged` functions.
 
-One thread of a block asks the copy engine for panels of matrices, a stage at a time, in a ring of stages in
-shared memory. Groups of four warps multiply what arrives, and hand each stage back.
+One thread of a block asks the copy engine for tiles of matrices, a stage at a time, in a ring of stages in
+shared memory. Groups of four warps multiply what arrives, and release each stage.
 """
 
 from collections.abc import Sequence
@@ -13,28 +13,28 @@ from numba.core import cgutils
 
 from ops.backend.codegen.bit_ops import Word, emit, only_if
 from ops.backend.layout import POOL, TENSOR_MAP
-from ops.backend.runtime.tma_tiles import Panel
+from ops.backend.runtime.tma_tiles import TmaTile
 
 _TYPES = {torch.float16: "f32.f16.f16", torch.bfloat16: "f32.bf16.bf16", torch.int8: "s32.s8.s8"}
 
 
-class Ring:
+class StageRing:
     """Every thread of the cluster makes it, and ends with `close`.
 
-    Panel `n` is of the kernel's tensor map `n`. Order them so that each swizzled one starts at a multiple of
+    Tile `n` is of the kernel's tensor map `n`. Order them so that each swizzled one starts at a multiple of
     1024 bytes.
     """
 
     def __init__(
-        self, thread: Word, panels: Sequence[Panel], stages: int, readers: int, cluster: int
+        self, thread: Word, tma_tiles: Sequence[TmaTile], stages: int, readers: int, cluster: int
     ) -> None:
         """`readers` is the number of warps in a block that read each stage."""
-        self._builder, self._panels, self._stages, self._cluster = thread.builder, panels, stages, cluster
+        self._builder, self._panels, self._stages, self._cluster = thread.builder, tma_tiles, stages, cluster
         [self._pool] = emit(self._builder, f"mov.u32 $0, {POOL};", results=1)
-        self._full = self._pool + stages * sum(panel.size for panel in panels)
+        self._full = self._pool + stages * sum(tma_tile.size for tma_tile in tma_tiles)
         self._empty = self._full + 8 * stages
-        self._turn = cgutils.alloca_once_value(self._builder, thread.constant(0).value)
-        self._round = cgutils.alloca_once_value(self._builder, thread.constant(0).value)
+        self._stage = cgutils.alloca_once_value(self._builder, thread.constant(0).value)
+        self._phase = cgutils.alloca_once_value(self._builder, thread.constant(0).value)
         with only_if(thread.below(stages)):
             for barriers, count in ((self._full, 1), (self._empty, readers * cluster)):
                 self._emit(f"mbarrier.init.shared::cta.b64 [$0], {count};", barriers + thread * 8)
@@ -42,32 +42,32 @@ class Ring:
         self._emit("bar.sync 0;" if cluster == 1 else "barrier.cluster.arrive; barrier.cluster.wait;")
 
     def fill(self, corners: Sequence[tuple[Word, Word]], rank: Word) -> None:
-        """For one thread. Fetches each panel from its (row, byte), once the next stage is free."""
+        """For one thread. Fetches each TMA tile from its (row, byte), once the next stage is free."""
         stage = self._wait(self._empty, 1)
-        full, size = self._full + stage * 8, sum(panel.size for panel in self._panels)
+        full, size = self._full + stage * 8, sum(tma_tile.size for tma_tile in self._panels)
         self._emit(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", full)
-        for number, (panel, start, (row, byte)) in enumerate(
+        for number, (tma_tile, start, (row, byte)) in enumerate(
             zip(self._panels, self._starts(stage), corners, strict=True)
         ):
-            skipped, to_all = rank * (panel.rows // panel.sharers % panel.rows), panel.sharers > 1
+            skipped, to_all = rank * (tma_tile.rows // tma_tile.sharers % tma_tile.rows), tma_tile.sharers > 1
             code = (
                 f"{{ .reg .b64 map; mov.b64 map, {TENSOR_MAP.format(number)}; cvta.param.u64 map, map; "
                 "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 f"{'.multicast::cluster' * to_all} [$0], [map, {{$1, $2}}], [$3]"
-                f"{f', {2**panel.sharers - 1}' * to_all}; }}"
+                f"{f', {2**tma_tile.sharers - 1}' * to_all}; }}"
             )
-            for along in range(0, panel.row_bytes, panel.width):
-                target = start + skipped * panel.width + panel.offset(along)
-                self._emit(code, target, (byte + along) // panel.unit, row + skipped, full)
+            for along in range(0, tma_tile.row_bytes, tma_tile.width):
+                target = start + skipped * tma_tile.width + tma_tile.offset(along)
+                self._emit(code, target, (byte + along) // tma_tile.unit, row + skipped, full)
         self._advance(stage)
 
-    def take(self) -> list[Word]:
-        """Waits for the next stage, and gives the address of each panel."""
+    def acquire(self) -> list[Word]:
+        """Waits for the next stage, and gives the address of each TMA tile."""
         return self._starts(self._wait(self._full, 0))
 
-    def hand_back(self, lane: Word) -> None:
+    def release(self, lane: Word) -> None:
         """For a whole warp that has done with the stage that it took."""
-        stage = self._read(self._turn)
+        stage = self._read(self._stage)
         empty = self._empty + stage * 8
         with only_if(lane.below(self._cluster)):
             if self._cluster == 1:
@@ -85,18 +85,18 @@ class Ring:
             self._emit("barrier.cluster.arrive; barrier.cluster.wait;")
 
     def _wait(self, barriers: Word, ahead: int) -> Word:
-        stage = self._read(self._turn)
+        stage = self._read(self._stage)
         code = "$$again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra $$again;"
-        self._emit(f"{{ .reg .pred done; {code} }}", barriers + stage * 8, self._read(self._round) ^ ahead)
+        self._emit(f"{{ .reg .pred done; {code} }}", barriers + stage * 8, self._read(self._phase) ^ ahead)
         return stage
 
     def _advance(self, stage: Word) -> None:
         wraps = stage.constant(1).unless(stage ^ self._stages - 1)
-        self._builder.store((stage + 1).unless(wraps).value, self._turn)
-        self._builder.store((self._read(self._round) ^ wraps).value, self._round)
+        self._builder.store((stage + 1).unless(wraps).value, self._stage)
+        self._builder.store((self._read(self._phase) ^ wraps).value, self._phase)
 
     def _starts(self, stage: Word) -> list[Word]:
-        sizes = [panel.size for panel in self._panels]
+        sizes = [tma_tile.size for tma_tile in self._panels]
         return [
             self._pool + stage * size + self._stages * sum(sizes[:place]) for place, size in enumerate(sizes)
         ]
@@ -166,9 +166,9 @@ class Sums:
         emit(self._builder, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
 
 
-def descriptor(panel: Panel, address: Word, offset: int) -> Word:
+def descriptor(tma_tile: TmaTile, address: Word, offset: int) -> Word:
     """Names to the tensor cores what starts `offset` bytes after `address`."""
-    mode, eight_rows = {128: 1, 64: 2, 32: 3}[panel.width], 8 * panel.width // 16
+    mode, eight_rows = {128: 1, 64: 2, 32: 3}[tma_tile.width], 8 * tma_tile.width // 16
     low = (address >> 4 & 0x3FFF) + (offset // 16 | eight_rows << 16)
     kind, code = (
         ir.FunctionType(ir.IntType(64), [low.value.type]),
@@ -177,10 +177,10 @@ def descriptor(panel: Panel, address: Word, offset: int) -> Word:
     return Word(low.builder, low.builder.asm(kind, code, "=l,r", [low.value], False))
 
 
-def swizzle(panel: Panel, row: Word) -> Word:
-    """A byte of `row` lies at this, exclusive-or its `panel.offset`."""
-    start = row * panel.width
-    return start | start >> 3 & panel.width - 16
+def swizzle(tma_tile: TmaTile, row: Word) -> Word:
+    """A byte of `row` lies at this, exclusive-or its `TmaTile.offset`."""
+    start = row * tma_tile.width
+    return start | start >> 3 & tma_tile.width - 16
 
 
 def read_shared(address: Word, count: int) -> list[Word]:

@@ -32,17 +32,17 @@ def staged(function: Callable[..., None]) -> Any:
     @intrinsic
     def call(_: Any, arguments: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            function(*_stand_in(context, builder, arguments, args[0]))
+            function(*_staged_value(context, builder, arguments, args[0]))
 
         return types.void(arguments), generate
 
     return call
 
 
-def _stand_in(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+def _staged_value(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     if isinstance(kind, types.BaseTuple):
         pairs = zip(kind, cgutils.unpack_tuple(builder, value, len(kind)), strict=True)
-        members = [_stand_in(context, builder, *pair) for pair in pairs]
+        members = [_staged_value(context, builder, *pair) for pair in pairs]
         return kind.instance_class(*members) if isinstance(kind, types.BaseNamedTuple) else members
     if isinstance(kind, types.CPointer):
         return Memory(context, builder, kind.dtype, value)
@@ -155,7 +155,7 @@ class Reals:
 
         return self._each(greater, floor)
 
-    def settle(self) -> None:
+    def materialize(self) -> None:
         """On the CPU alone: computes it by here, and lets no read move across this point."""
         builder, [value] = self.builder, self.parts
         slot = cgutils.alloca_once(builder, value.type)

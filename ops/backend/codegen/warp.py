@@ -93,7 +93,7 @@ def shared_array(_: Any, element: Any, length: Any) -> Any:
 
 
 @intrinsic
-def settled(_: Any, pointer: Any) -> Any:
+def kept_in_registers(_: Any, pointer: Any) -> Any:
     """The same pointer to global memory, kept in registers: the compiler would redo its sum at every use."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:

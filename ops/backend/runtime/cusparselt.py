@@ -39,12 +39,12 @@ class Sizes(NamedTuple):
     dense_column_major: bool
 
 
-class Plan:
+class MatmulPlan:
     """Make it, and call it, with its device current. A bias has an entry for each of the `m` rows."""
 
     def __init__(self, device: int, dtype: torch.dtype, sizes: Sizes, biased: bool) -> None:
-        self._device, self._turn, self._bias = device, threading.Lock(), 0
-        _give_thread_a_context(device)
+        self._device, self._lock, self._bias = device, threading.Lock(), 0
+        _bind_thread_context(device)
         self._handle = handle = _handle(device)
         sparse, dense, result, self._product, choice, self._plan = (_structure() for _ in range(6))
         m, k, n, pitch = map(ctypes.c_int64, sizes[:4])
@@ -56,7 +56,7 @@ class Plan:
         operands = 0, int(sizes.dense_column_major), sparse, dense, result, result
         _call("MatmulDescriptorInit", handle, self._product, *operands, _SUMS_IN_FLOAT32)
         if biased:  # the plan's kernel depends on whether there is one
-            self._set_bias(_stand_in(device).data_ptr())
+            self._set_bias(_placeholder_bias(device).data_ptr())
         _call("MatmulAlgSelectionInit", handle, choice, self._product, 0)
         _call("MatmulPlanInit", handle, self._plan, self._product, choice)
         workspace = ctypes.c_size_t()
@@ -78,8 +78,8 @@ class Plan:
             result,
             0 if workspace is None else workspace.data_ptr(),
         )
-        _give_thread_a_context(self._device)
-        with self._turn:
+        _bind_thread_context(self._device)
+        with self._lock:
             if bias != self._bias:
                 self._set_bias(bias)
             _check(_library().cusparseLtMatmul(self._handle, self._plan, *operands, stream, 1), "Matmul")
@@ -90,7 +90,7 @@ class Plan:
         self._bias = address
 
 
-plan = functools.lru_cache(MOST_PLANS)(Plan)
+plan = functools.lru_cache(MOST_PLANS)(MatmulPlan)
 
 
 def why_absent(device: torch.device) -> str | None:
@@ -99,7 +99,7 @@ def why_absent(device: torch.device) -> str | None:
     return None if torch.backends.cusparselt.is_available() else "this torch is built without cuSPARSELt"
 
 
-def _give_thread_a_context(device: int) -> None:
+def _bind_thread_context(device: int) -> None:
     """One that has yet to call CUDA's runtime, such as autograd's, has none."""
     if not hasattr(_this_thread, "has_context"):
         driver.bind_context(device)
@@ -121,7 +121,7 @@ def _destroy(matrices: list[Any], choice: Any, plan: Any, product: Any) -> None:
 
 
 @functools.cache
-def _stand_in(device: int) -> torch.Tensor:
+def _placeholder_bias(device: int) -> torch.Tensor:
     return torch.empty(ALIGNMENT, device=device)
 
 

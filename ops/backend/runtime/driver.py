@@ -61,16 +61,16 @@ def tensor_map(
     swizzle: int,
 ) -> bytes:
     """Describes a matrix to Hopper's copy engine. Sizes are (width, height), in elements of `unit` bytes."""
-    room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
-    start = -ctypes.addressof(room) % 64
+    buffer = ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
+    start = -ctypes.addressof(buffer) % 64
     matrix = ctypes.c_void_p(address), struct.pack("2Q", *sides), struct.pack("Q", pitch)
     boxes = struct.pack("2I", *box), struct.pack("2I", 1, 1), 0, _SWIZZLES[swizzle], _FETCH_256_BYTES, 0
     with _context(device) as library:
         status = library.cuTensorMapEncodeTiled(
-            ctypes.byref(room, start), _UNSIGNED[unit], 2, *matrix, *boxes
+            ctypes.byref(buffer, start), _UNSIGNED[unit], 2, *matrix, *boxes
         )
     check(status, "describing a matrix")
-    return room.raw[start : start + TENSOR_MAP_BYTES]
+    return buffer.raw[start : start + TENSOR_MAP_BYTES]
 
 
 def bind_context(device: int) -> None:

@@ -12,7 +12,7 @@ def operator(name: str) -> Any:
     return getattr(torch.ops.fbgemm, name).default
 
 
-def lacks(device: torch.device, name: str = "FloatToFused8BitRowwiseQuantized") -> str | None:
+def why_unavailable(device: torch.device, name: str = "FloatToFused8BitRowwiseQuantized") -> str | None:
     """Why FBGEMM cannot run on `device`, to judge by the operator of that name."""
     if not operator(name).has_kernel_for_dispatch_key(device.type.upper()):
         return "this FBGEMM is built for the CPU alone: pip install fbgemm-gpu in its place"

@@ -24,11 +24,11 @@ _current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build ha
 _is_nested = operator.attrgetter("is_nested")
 
 Result = TypeVar("Result")
-Plan = Callable[..., Result]
+CallPlan = Callable[..., Result]
 
 
 def planned(
-    make: Callable[..., Plan[Result]],
+    make: Callable[..., CallPlan[Result]],
     batched: Collection[int] = (),
     strided: bool = False,
     traced: Callable[..., Result] | None = None,
@@ -42,7 +42,7 @@ def planned(
 
     `torch.compile` records `traced(tensors, *scalars)` in place of the call, or else leaves its graph.
     """
-    known: dict[tuple[Any, ...], Sequence[tuple[int, Callable[..., bool], int, Plan[Result]]]] = {}
+    known: dict[tuple[Any, ...], Sequence[tuple[int, Callable[..., bool], int, CallPlan[Result]]]] = {}
 
     def call(tensors: tuple[Any, ...], scalars: tuple[Any, ...]) -> Result:
         if is_dynamo_compiling():  # it would free a tensor of which only the address is still needed
@@ -82,7 +82,7 @@ def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...
     return allocate
 
 
-def _on_its_device(plan: Plan[Result], tensors: tuple[Tensor, ...]) -> Result:
+def _on_its_device(plan: CallPlan[Result], tensors: tuple[Tensor, ...]) -> Result:
     with torch.cuda.device(tensors[0].get_device()):  # -1, for the CPU, changes nothing
         return plan(*tensors)
 
@@ -103,5 +103,5 @@ def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def _on_copies(plan: Plan[Result], *tensors: Tensor) -> Result:
+def _on_copies(plan: CallPlan[Result], *tensors: Tensor) -> Result:
     return plan(*(tensor.contiguous() for tensor in tensors))

@@ -1,4 +1,4 @@
-"""The host's side of `ops.backend.codegen.hopper`: the pieces that the copy engine fetches, and their room."""
+"""The tiles that Hopper's copy engine (TMA) fetches, and their shared memory. The host's side of `hopper`."""
 
 import functools
 from collections.abc import Sequence
@@ -17,16 +17,16 @@ MOST_MAPS = 4096
 _BARRIERS_BYTES = 16
 
 
-class Panel(NamedTuple):
+class TmaTile(NamedTuple):
     """What a stage holds of one matrix: boxes that stood side by side, one after another.
 
-    What lies outside the matrix reads as zero. The tensor cores read only swizzled panels.
+    What lies outside the matrix reads as zero. The tensor cores read only swizzled TMA tiles.
     """
 
     rows: int
     row_bytes: int
     swizzled: bool = True
-    sharers: int = 1  # blocks of a cluster that want the same panel, of which each fetches a share for all
+    sharers: int = 1  # blocks of a cluster that want the same tma_tile, of which each fetches a share for all
 
     @property
     def width(self) -> int:
@@ -48,10 +48,10 @@ class Panel(NamedTuple):
 
 
 @functools.lru_cache(MOST_MAPS)
-def tensor_map(device: int, panel: Panel, address: int, rows: int, row_bytes: int, pitch: int) -> bytes:
-    """The argument by which a kernel fetches `panel`s of a matrix. It holds none of the matrix's values."""
-    unit, swizzle = panel.unit, panel.width if panel.swizzled else 0
-    box = panel.width // unit, panel.rows // panel.sharers
+def tensor_map(device: int, tma_tile: TmaTile, address: int, rows: int, row_bytes: int, pitch: int) -> bytes:
+    """The argument by which a kernel fetches such tiles of a matrix. It holds none of the matrix's values."""
+    unit, swizzle = tma_tile.unit, tma_tile.width if tma_tile.swizzled else 0
+    box = tma_tile.width // unit, tma_tile.rows // tma_tile.sharers
     return driver.tensor_map(device, address, (row_bytes // unit, rows), pitch, box, unit, swizzle)
 
 
@@ -64,9 +64,9 @@ def is_hopper(device: torch.device) -> bool:
     )
 
 
-def stages_that_fit(panels: Sequence[Panel], resident: int) -> int:
-    return (SHARED_BYTES // resident - RESERVED_BYTES) // pool_bytes(panels, 1)
+def stages_that_fit(tma_tiles: Sequence[TmaTile], resident: int) -> int:
+    return (SHARED_BYTES // resident - RESERVED_BYTES) // pool_bytes(tma_tiles, 1)
 
 
-def pool_bytes(panels: Sequence[Panel], stages: int) -> int:
-    return stages * (sum(panel.size for panel in panels) + _BARRIERS_BYTES)
+def pool_bytes(tma_tiles: Sequence[TmaTile], stages: int) -> int:
+    return stages * (sum(tma_tile.size for tma_tile in tma_tiles) + _BARRIERS_BYTES)

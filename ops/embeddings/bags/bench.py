@@ -11,7 +11,7 @@ from ops.backend.case import Case, chosen
 from ops.backend.runtime.checks import integer, one_of, real
 from ops.embeddings.bags.api import TableBatchedEmbeddingBag
 from ops.embeddings.bags.layout import HEADER_BYTES, WEIGHT_BITS, Table, output_widths
-from ops.embeddings.quantize.bench import check_quantized, cycled, dims_of, misfit
+from ops.embeddings.quantize.bench import check_quantized, cycled, dims_of, shape_or_dtype_error
 
 BOUNDS_MODES = ("none", "ignore", "warning", "fatal")
 OUTPUT_BITS = {"float": 0, "int8": 8, "int4": 4}
@@ -147,7 +147,7 @@ def check_peer(got: Any, want: Tensor, args: tuple[Any, ...]) -> str | dict[str,
 
 
 def check_sums(got: Any, exact: Tensor, dtype: torch.dtype, error: float) -> str | dict[str, float]:
-    if problem := misfit(got, exact.shape, dtype):
+    if problem := shape_or_dtype_error(got, exact.shape, dtype):
         return problem
     if not exact.numel():
         return {"max_error": 0.0}

@@ -30,9 +30,9 @@ from ops.backend.codegen.warp import (
     WARP,
     from_lane,
     group_extremes,
+    kept_in_registers,
     lane_index,
     running_max,
-    settled,
     shared_array,
     thread_index,
 )
@@ -140,7 +140,10 @@ def _lookup(form: Form, bits: int, weighted: bool, aligned: bool) -> Definition:
         skipped = 0 if entry.first_byte else header_lanes
         if live and chunk * lanes < skipped + entry.dim:
             at, stop = bag_bounds(task, entry, sample)
-            table, own = settled(advance(task.weights, entry.start)), uint32(entry.first_byte + chunk * size)
+            table, own = (
+                kept_in_registers(advance(task.weights, entry.start)),
+                uint32(entry.first_byte + chunk * size),
+            )
             indices, left = advance(task.indices, at), int32(stop - at)
             sample_weights = advance(task.sample_weights, at)
             sums, factor, bad = splat(0, lanes), pooling_factor(task, left), uint32(0)
@@ -191,7 +194,7 @@ def _lookup(form: Form, bits: int, weighted: bool, aligned: bool) -> Definition:
         local, first = cuda.threadIdx.x >> (blocks.log_lanes & 7), uint32(cuda.threadIdx.x & (step - 1))
         live, entry, sample = _bag(task, blocks, local)
         dim, skipped = int32(entry.dim if live else 0), 0 if entry.first_byte else header_lanes
-        target = settled(advance(task.output, sample * task.output_width + entry.column))
+        target = kept_in_registers(advance(task.output, sample * task.output_width + entry.column))
         before = uint32(local * blocks.chunks * lanes + skipped)
         if output_bits:
             low, high, piece = splat(math.inf, PIECE), splat(-math.inf, PIECE), first

@@ -1,4 +1,4 @@
-"""Where a module's tables lie in its one buffer, and how kernels are told of them."""
+"""Where a module's tables lie in its one buffer, and how they are described to the kernels."""
 
 import functools
 import itertools

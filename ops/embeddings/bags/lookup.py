@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.runtime.checks import INDICES, dense, kernels_for
-from ops.backend.runtime.plans import Plan, allocator, planned
+from ops.backend.runtime.plans import CallPlan, allocator, planned
 from ops.embeddings.bags import layout
 from ops.embeddings.bags.layout import MOST_INDICES, Table
 from ops.embeddings.quantize.api import quantize_tables
@@ -42,7 +42,7 @@ class Options:
         return 0 if split else self.output_bits
 
 
-def _plan(tensors: tuple[Tensor, ...], options: Options) -> Plan[Tensor]:
+def _plan(tensors: tuple[Tensor, ...], options: Options) -> CallPlan[Tensor]:
     from ops.embeddings.bags.arithmetic import Form, Repair  # this loads Numba
 
     tables, device = options.tables, tensors[0].device

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case, chosen
-from ops.backend.runtime.fbgemm import lacks
+from ops.backend.runtime.fbgemm import why_unavailable
 from ops.embeddings.bags import bench
 from ops.embeddings.bags.layout import WEIGHT_BITS, Table, header_bytes
 
@@ -30,7 +30,7 @@ def fbgemm(case: Case, *args: Any) -> Callable[[], Tensor]:
 
 
 def skip(case: Case) -> str | None:
-    if reason := refusal(bench.described_tables(case), bench.output_bits(case), case.device):
+    if reason := why_unsupported(bench.described_tables(case), bench.output_bits(case), case.device):
         return reason
     checks = chosen(case, "bounds_check", bench.BOUNDS_MODES) != "none"
     if checks and not hasattr(torch.ops.fbgemm, "bounds_check_indices"):
@@ -76,7 +76,7 @@ def module(
     return bags
 
 
-def refusal(tables: Sequence[Table], output_bits: int, device: torch.device) -> str | None:
+def why_unsupported(tables: Sequence[Table], output_bits: int, device: torch.device) -> str | None:
     if output_bits == 4:
         return "FBGEMM has no fused INT4 output"
     if output_bits and device.type == "cpu":
@@ -90,4 +90,4 @@ def refusal(tables: Sequence[Table], output_bits: int, device: torch.device) -> 
             return "FBGEMM's fused output counts padding in a row's range unless the row fills its last word"
         if any(table.row_bytes > _MOST_CUDA_ROW_BYTES[table.bits] for table in tables):
             return "the rows are too wide for FBGEMM on CUDA"
-    return lacks(device)
+    return why_unavailable(device)

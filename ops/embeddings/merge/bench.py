@@ -10,7 +10,7 @@ from ops.embeddings.bags import bench as bags
 from ops.embeddings.bags.layout import Table
 from ops.embeddings.merge.pipeline import Bags, Route
 from ops.embeddings.quantize import reference, torch_form
-from ops.embeddings.quantize.bench import check_quantized, misfit
+from ops.embeddings.quantize.bench import check_quantized, shape_or_dtype_error
 from ops.embeddings.quantize.layout import packed_bytes
 
 WIRE_BITS = {"fp16": 0, "int8": 8, "int4": 4}
@@ -149,7 +149,7 @@ def check(got: Any, want: Tensor, args: tuple[Any, Route], exactly: bool = True)
     if route.quantizes:
         want = reference.quantize(want, dims, route.bits)
         want = reference.restore(want, dims, route.bits, torch.float16) if route.restores else want
-    if problem := misfit(got, want.shape, want.dtype):
+    if problem := shape_or_dtype_error(got, want.shape, want.dtype):
         return problem
     if not torch.equal(got, want):
         at = tuple((got != want).nonzero()[0].tolist())

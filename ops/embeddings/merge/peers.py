@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case
-from ops.backend.runtime.fbgemm import lacks, operator
+from ops.backend.runtime.fbgemm import operator, why_unavailable
 from ops.embeddings.bags import peers as bags_peers
 from ops.embeddings.merge import bench
 from ops.embeddings.merge.pipeline import Bags, Result, Route, Stages, compose
@@ -40,19 +40,21 @@ def pipeline(case: Case, sources: list[Any], route: Route) -> Callable[[], Resul
 
 
 def skip(case: Case) -> str | None:
-    if reason := bench.skip(case) or lacks(case.device):
+    if reason := bench.skip(case) or why_unavailable(case.device):
         return reason
     route = bench.route_of(case)
     if route.all_to_one_only and route.target.type != case.device.type:
         return "FBGEMM's all_to_one_device does not go from GPUs to the CPU"
     if route.looks_up and (
-        reason := bags_peers.refusal(bench.tables_of(case), route.bits * route.fused, case.device)
+        reason := bags_peers.why_unsupported(bench.tables_of(case), route.bits * route.fused, case.device)
     ):
         return reason
-    if route.quantizes and (reason := quantize_peers.refusal(route.dims, route.bits, case.device, False)):
+    if route.quantizes and (
+        reason := quantize_peers.why_unsupported(route.dims, route.bits, case.device, False)
+    ):
         return reason
     return (
-        quantize_peers.refusal(route.arriving_dims, route.bits, route.target, True)
+        quantize_peers.why_unsupported(route.arriving_dims, route.bits, route.target, True)
         if route.restores
         else None
     )

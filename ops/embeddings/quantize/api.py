@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.runtime.checks import dense, integer, kernels_for, listed, one_of
-from ops.backend.runtime.plans import MOST_BATCHES, Plan, allocator, planned
+from ops.backend.runtime.plans import MOST_BATCHES, CallPlan, allocator, planned
 from ops.embeddings.quantize.layout import BITS, DTYPES, MOST_DIM, packed_bytes, starts, trailer_bytes
 
 # None stands for one table, as wide as the rows.
@@ -49,7 +49,7 @@ def _as_tuple(dims: Iterable[int]) -> tuple[int, ...]:
     return tuple(dims if type(dims) in (list, tuple) else listed("dims", dims))
 
 
-def _plan_quantize(tensors: tuple[Tensor], dims: Dims, bits: int) -> Plan[Tensor]:
+def _plan_quantize(tensors: tuple[Tensor], dims: Dims, bits: int) -> CallPlan[Tensor]:
     x, bits = dense("x", tensors[0], DTYPES), one_of("bits", bits, BITS)
     dims, width = _packed_sizes(x, dims, bits)
     return _plan(x, dims, bits, torch.uint8, width)
@@ -57,7 +57,7 @@ def _plan_quantize(tensors: tuple[Tensor], dims: Dims, bits: int) -> Plan[Tensor
 
 def _plan_dequantize(
     tensors: tuple[Tensor], dims: Dims, bits: int, dtype: torch.dtype, dim: int | None
-) -> Plan[Tensor]:
+) -> CallPlan[Tensor]:
     packed, bits = dense("packed", tensors[0], (torch.uint8,)), one_of("bits", bits, BITS)
     dims = _restored_dims(packed, dims, bits, dim)
     return _plan(packed, dims, bits, one_of("dtype", dtype, DTYPES), sum(dims))
@@ -108,7 +108,9 @@ def _checked(dims: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(integer("each of dims", dim, 0) for dim in dims)
 
 
-def _plan(given: Tensor, dims: tuple[int, ...], bits: int, dtype: torch.dtype, width: int) -> Plan[Tensor]:
+def _plan(
+    given: Tensor, dims: tuple[int, ...], bits: int, dtype: torch.dtype, width: int
+) -> CallPlan[Tensor]:
     """Makes rows of `width` elements of `dtype` from those of `given`, in either direction."""
     if max(dims, default=0) > MOST_DIM:
         raise ValueError(f"a table's dimension may be at most {MOST_DIM}, not {max(dims)}")

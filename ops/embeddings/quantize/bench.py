@@ -65,7 +65,7 @@ def check_quantized(
 ) -> str | dict[str, float]:
     """Each value, once restored, must be within half of its row's step of `exact`."""
     width = sum(packed_bytes(dim, bits) for dim in dims) if packed else sum(dims)
-    if problem := misfit(got, (len(exact), width), torch.uint8 if packed else torch.float16):
+    if problem := shape_or_dtype_error(got, (len(exact), width), torch.uint8 if packed else torch.float16):
         return problem
     if not exact.numel():
         return {"max_error": 0.0}
@@ -86,7 +86,7 @@ def check_quantized(
     return {"max_error": worst}
 
 
-def misfit(got: Any, shape: Sequence[int], dtype: torch.dtype) -> str | None:
+def shape_or_dtype_error(got: Any, shape: Sequence[int], dtype: torch.dtype) -> str | None:
     if not isinstance(got, Tensor) or (got.shape, got.dtype) != (tuple(shape), dtype):
         found = f"{got.dtype} of shape {list(got.shape)}" if isinstance(got, Tensor) else type(got).__name__
         return f"the result is {found}, expected {dtype} of shape {list(shape)}"

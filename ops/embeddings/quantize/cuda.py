@@ -23,7 +23,7 @@ from ops.backend.codegen.vectors import (
     splat,
     unpack,
 )
-from ops.backend.codegen.warp import WARP, group_extremes, settled, thread_index
+from ops.backend.codegen.warp import WARP, group_extremes, kept_in_registers, thread_index
 from ops.backend.layout import Definition, Pointer, helper, record
 from ops.embeddings.quantize.arithmetic import (
     Form,
@@ -151,4 +151,10 @@ def _place(task: Problem, groups: Groups, floats: Pointer, packed: Pointer) -> A
     row = uint32(index // tables) if tables > 1 else index
     floats, packed, dim = locate(task, floats, packed, int64(row), int64(uint32(index - row * tables)))
     lanes = uint32(1 << shift)
-    return settled(floats), settled(packed), dim, uint32(cuda.threadIdx.x & (lanes - 1)), lanes
+    return (
+        kept_in_registers(floats),
+        kept_in_registers(packed),
+        dim,
+        uint32(cuda.threadIdx.x & (lanes - 1)),
+        lanes,
+    )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case, chosen
-from ops.backend.runtime.fbgemm import lacks, operator
+from ops.backend.runtime.fbgemm import operator, why_unavailable
 from ops.embeddings.quantize.bench import dims_of
 from ops.embeddings.quantize.layout import BITS, packed_bytes
 
@@ -30,10 +30,10 @@ def restore(
 def skip(case: Case) -> str | None:
     if case.dtype == torch.bfloat16:
         return "FBGEMM does not take bfloat16 at every bit width and on both devices"
-    return refusal(dims_of(case), chosen(case, "bits", BITS), case.device, case.variant == "restore")
+    return why_unsupported(dims_of(case), chosen(case, "bits", BITS), case.device, case.variant == "restore")
 
 
-def refusal(dims: Sequence[int], bits: int, device: torch.device, restoring: bool) -> str | None:
+def why_unsupported(dims: Sequence[int], bits: int, device: torch.device, restoring: bool) -> str | None:
     if bits < 8 and any(dim * bits % 16 for dim in dims):
         return f"at {bits} bits FBGEMM needs dimensions that are multiples of {16 // bits}"
     if bits == 8 and device.type == "cuda":
@@ -41,7 +41,7 @@ def refusal(dims: Sequence[int], bits: int, device: torch.device, restoring: boo
             return "on CUDA, FBGEMM pads a dimension that is not a multiple of 4 with uninitialised bytes"
         if restoring and len(dims) > 1 and any(dim % 8 for dim in dims):
             return "FBGEMM's mixed-dimension inverse faults unless dimensions are multiples of 8"
-    return lacks(device)
+    return why_unavailable(device)
 
 
 def quantizer(dtype: torch.dtype, bits: int) -> Step:

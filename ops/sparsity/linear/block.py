@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ops.sparsity.linear.stored import Plan, Stored, damaged
+from ops.sparsity.linear.stored import StoragePlan, Stored, damaged
 
 
 def blocks_of(weight: Tensor, size: int) -> Tensor:
@@ -24,7 +24,7 @@ def store(weight: Tensor, size: int) -> Stored:
     return Stored("block", (len(weight), weight.shape[1]), weight.dtype, size, parts)
 
 
-def plan(stored: Stored) -> Plan:
+def plan(stored: Stored) -> StoragePlan:
     size, count = stored.size, stored.parts[2].numel()
     strips = -(-stored.shape[0] // size)
     return [((count, size, size), stored.dtype), ((strips + 1,), torch.int64), ((count,), torch.int64)]

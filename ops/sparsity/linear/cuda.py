@@ -13,13 +13,13 @@ from ops.backend.runtime.tma_tiles import ALIGNMENT, tensor_map
 from ops.sparsity.layout import padded
 from ops.sparsity.linear import input_kernel, product_kernel
 from ops.sparsity.linear.stored import Stored
-from ops.sparsity.linear.tiling import STRIP, panels_of, strip_of, tiles_in, tiling_for
+from ops.sparsity.linear.tiling import STRIP, strip_of, tiles_in, tiling_for, tma_tiles_of
 
 MOST_PLANS = 4096
 # What stays in L2 while the weights pass through.
 BAND_BYTES = 16 << 20
 
-Plan = Callable[[Tensor, Tensor | None], Tensor]
+LaunchPlan = Callable[[Tensor, Tensor | None], Tensor]
 
 
 def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
@@ -49,17 +49,17 @@ def _plan(
     size: int,
     count: int,
     *parts: int,
-) -> Plan:
+) -> LaunchPlan:
     """`parts` are addresses, and `count` the elements of the last. It keeps nothing of their values."""
     (outputs, inputs), index, allocate = shape, device.index, allocator(device)
     tiling = tiling_for(kind, size, rows, outputs, units := backend.multiprocessors(index))
-    panels, width = panels_of(kind, size, tiling), inputs + 7 & -8
+    tma_tiles, width = tma_tiles_of(kind, size, tiling), inputs + 7 & -8
     x_bytes, x_pitch = (width, width + 15 & -16) if kind == "int8" else (2 * width, 2 * width)
     maps = {
-        name: tensor_map(index, panels[name], address, height, pitch, pitch)
+        name: tensor_map(index, tma_tiles[name], address, height, pitch, pitch)
         for name, (address, height, pitch) in _matrices(kind, shape, size, count, parts).items()
     }
-    weights, x_panel = maps.pop("weights"), panels["x"]
+    weights, x_tile = maps.pop("weights"), tma_tiles["x"]
     tiles = tiles_in(tiling, strip_of(kind, size), rows, outputs)
     blocks = min(tiles, units * tiling.resident // tiling.cluster * tiling.cluster)
     pointers = (0, *parts[1:]) if kind == "block" else (parts[-1], 0, 0)
@@ -71,13 +71,13 @@ def _plan(
     def run(x: Tensor, bias: Tensor | None) -> Tensor:
         address, scales = x.data_ptr(), 0
         if quantize:
-            room = allocate((rows * (x_pitch + 4),), (1,), torch.uint8)
-            source, address = address, room.data_ptr()
+            buffer = allocate((rows * (x_pitch + 4),), (1,), torch.uint8)
+            source, address = address, buffer.data_ptr()
             quantize(source, address, scales := address + rows * x_pitch)
         y = allocate((rows, pitch), (pitch, 1), dtype)
         given = (0, 0) if bias is None else (bias.data_ptr(), 1)
         multiply(
-            y.data_ptr(), *given, scales, *layer, tensor_map(index, x_panel, address, rows, x_bytes, x_pitch)
+            y.data_ptr(), *given, scales, *layer, tensor_map(index, x_tile, address, rows, x_bytes, x_pitch)
         )
         return y if pitch == outputs else y[:, :outputs].clone(memory_format=torch.contiguous_format)
 
@@ -87,7 +87,7 @@ def _plan(
 def _matrices(
     kind: str, shape: tuple[int, int], size: int, count: int, parts: tuple[int, ...]
 ) -> dict[str, tuple[int, int, int]]:
-    """The address, the rows and the bytes in a row of what each of the weight's panels is cut from."""
+    """The address, the rows and the bytes in a row of what each of the weight's TMA tiles is cut from."""
     if kind == "block":  # with no blocks nothing is fetched, but the description must be valid
         return {"weights": (parts[0], count * size, 2 * size) if count else (parts[1], 1, 2 * size)}
     outputs, inputs = map(padded, shape)

@@ -11,17 +11,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ops.backend.runtime.checks import kernels_for
 from ops.backend.runtime.tma_tiles import is_hopper
 from ops.sparsity.linear import block, quantized, semi
-from ops.sparsity.linear.stored import Plan, Stored
+from ops.sparsity.linear.stored import StoragePlan, Stored
 from ops.sparsity.linear.tiling import takes
 
 # int8 products are summed in 32 bits.
 MOST_INT8_INPUTS = 2**18
-_unchecked = WeakIdKeyDictionary()
+_unvalidated = WeakIdKeyDictionary()
 
 
 class Format(NamedTuple):
     store: Callable[[Tensor, int], Stored]
-    plan: Callable[[Stored], Plan]
+    plan: Callable[[Stored], StoragePlan]
     check: Callable[[Stored], None]  # of the values that say where the others are
     dense: Callable[[Stored], Tensor]
     linear: Callable[[Tensor, Stored, Tensor | None], Tensor]  # where the Hopper kernel cannot serve
@@ -56,19 +56,19 @@ FORMATS = {
 }
 
 
-def distrust(stored: Stored) -> None:
-    """For what comes from a file. Its values may not have been read yet, so `vouch_for` checks them later."""
-    _unchecked[stored.parts[-1]] = True
+def mark_unvalidated(stored: Stored) -> None:
+    """For a weight from a file, whose values may not be read yet. `validate_loaded` checks them later."""
+    _unvalidated[stored.parts[-1]] = True
 
 
-def vouch_for(stored: Stored) -> None:
-    if _unchecked and stored.parts[-1] in _unchecked and not stored.parts[-1].is_meta:
+def validate_loaded(stored: Stored) -> None:
+    if _unvalidated and stored.parts[-1] in _unvalidated and not stored.parts[-1].is_meta:
         FORMATS[stored.kind].check(stored)
-        _unchecked.pop(stored.parts[-1], None)
+        _unvalidated.pop(stored.parts[-1], None)
 
 
 def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
-    vouch_for(stored)
+    validate_loaded(stored)
     if _has_kernel(x.device, *stored[:4]) and x.shape[0]:
         result: Tensor = _kernels(x.device).linear(x, stored, bias)
         return result

@@ -38,11 +38,11 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         )
     if bias is not None and bias.shape != (outputs,):
         raise ValueError(f"the layer gives {outputs} features, but the bias has the shape {list(bias.shape)}")
-    home = stored.parts[0].device  # after `map_location="cuda"`, the weight's own may have no index
+    weight_device = stored.parts[0].device  # after `map_location="cuda"`, the weight's own may have no index
     for name, given in (("input", input), ("bias", bias)):
-        if given is not None and (given.dtype != dtype or given.device != home):
+        if given is not None and (given.dtype != dtype or given.device != weight_device):
             raise ValueError(
-                f"the layer is {dtype} on {home}, but the {name} is {given.dtype} on {given.device}"
+                f"the layer is {dtype} on {weight_device}, but the {name} is {given.dtype} on {given.device}"
             )
     x = input if input.ndim == 2 else input.flatten(0, -2) if input.ndim > 2 else input[None]
     recorded = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
@@ -73,7 +73,7 @@ def _alias(weight: SparseWeight) -> SparseWeight:
 
 
 def _copy(weight: SparseWeight, dtype: Any = None, device: Any = None, **layout: Any) -> SparseWeight:
-    formats.vouch_for(weight.stored)
+    formats.validate_loaded(weight.stored)
     parts = tuple(part.to(device, copy=True) for part in weight.stored.parts)
     stored = weight.stored._replace(parts=parts)
     if dtype in (None, stored.dtype):

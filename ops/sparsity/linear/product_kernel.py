@@ -13,13 +13,13 @@ from numba import cuda
 
 from ops.backend import cuda as backend
 from ops.backend.codegen.bit_ops import Word, only_if, read_words, write_words
-from ops.backend.codegen.hopper import Ring, Sums, transposed
+from ops.backend.codegen.hopper import StageRing, Sums, transposed
 from ops.backend.codegen.staging import Scalar, staged
 from ops.backend.codegen.warp import WARP
 from ops.backend.layout import Definition, Pointer, record
 from ops.backend.runtime.tma_tiles import pool_bytes, stages_that_fit
-from ops.sparsity.linear.steps import STEPS, Seat
-from ops.sparsity.linear.tiling import STRIP, Tiling, panels_of, strip_of
+from ops.sparsity.linear.steps import STEPS, ThreadCoords
+from ops.sparsity.linear.tiling import STRIP, Tiling, strip_of, tma_tiles_of
 
 MOST_STAGES = 16
 
@@ -49,8 +49,8 @@ def kernel(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> backend.
 
 
 def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Definition:
-    panels, side = panels_of(kind, size, tiling), strip_of(kind, size)
-    stages = min(stages_that_fit(list(panels.values()), tiling.resident), MOST_STAGES)
+    tma_tiles, side = tma_tiles_of(kind, size, tiling), strip_of(kind, size)
+    stages = min(stages_that_fit(list(tma_tiles.values()), tiling.resident), MOST_STAGES)
     pieces = size // side  # of a block, along each side
 
     def steps_of(layer: Any, strip: Word) -> Iterator[Word]:
@@ -64,28 +64,28 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
             column = Word.of((layer.columns + (step // pieces).long()).integer()) * pieces + step % pieces
             return [(step * side, strip % pieces * 2 * side), (row, column * 2 * side)]
         firsts = {"weights": strip * STRIP, "x": row, "positions": strip}
-        found = [(first, step * panels[name].row_bytes) for name, first in firsts.items()]
+        found = [(first, step * tma_tiles[name].row_bytes) for name, first in firsts.items()]
         return [*found, (step * tiling.depth // size, strip * 4 * STRIP)] if kind == "int4" else found
 
     @staged
     def work(call: Any, layer: Any, *indices: Scalar) -> None:
         thread, block, blocks = map(Word.of, indices)
         sums, partial = (Sums(thread.builder, name, tiling.rows) for name in ("sum", "partial"))
-        ring = Ring(thread, list(panels.values()), stages, 4 * tiling.strips, tiling.cluster)
+        ring = StageRing(thread, list(tma_tiles.values()), stages, 4 * tiling.strips, tiling.cluster)
         # The shuffle tells ptxas that a warp's lanes agree.
-        seat = Seat((thread // WARP).of_lane(thread.constant(0)), thread % WARP)
+        coords = ThreadCoords((thread // WARP).of_lane(thread.constant(0)), thread % WARP)
         with only_if((thread ^ 4 * WARP * tiling.strips).below(1)):
             for row, strip in _tiles(layer, tiling, side, block, blocks):
                 for step in steps_of(layer, strip):
                     ring.fill(corners(layer, row, strip, step), block % tiling.cluster)
-        with only_if(seat.warp.below(4 * tiling.strips)):
+        with only_if(coords.warp.below(4 * tiling.strips)):
             for row, strip in _tiles(layer, tiling, side, block, blocks):
-                write = _writer(call, layer, kind, tiling.rows, side, seat, row, strip + seat.strip)
+                write = _writer(call, layer, kind, tiling.rows, side, coords, row, strip + coords.strip)
                 sums.clear()
                 for _ in steps_of(layer, strip):
-                    stage = dict(zip(panels, ring.take(), strict=True))
-                    STEPS[kind](dtype, panels, stage, seat, sums, partial)
-                    ring.hand_back(seat.lane)
+                    stage = dict(zip(tma_tiles, ring.acquire(), strict=True))
+                    STEPS[kind](dtype, tma_tiles, stage, coords, sums, partial)
+                    ring.release(coords.lane)
                 write(sums)
         ring.close()
 
@@ -96,7 +96,9 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
         record(Call, y=dtype, bias=dtype, row_scales=torch.float32),
         record(Layer, output_scales=torch.float32, starts=torch.int64, columns=torch.int64),
     )
-    return Definition(body, records, len(panels), pool_bytes(list(panels.values()), stages), tiling.cluster)
+    return Definition(
+        body, records, len(tma_tiles), pool_bytes(list(tma_tiles.values()), stages), tiling.cluster
+    )
 
 
 def _pieces(length: Scalar, size: int) -> Word:
@@ -117,11 +119,11 @@ def _tiles(layer: Any, tiling: Tiling, side: int, block: Word, blocks: Word) -> 
 
 
 def _writer(
-    call: Any, layer: Any, kind: str, height: int, side: int, seat: Seat, row: Word, strip: Word
+    call: Any, layer: Any, kind: str, height: int, side: int, coords: ThreadCoords, row: Word, strip: Word
 ) -> Callable[[Sums], None]:
     """Starts reading what a tile's results need, and returns the function that writes them."""
-    rows, outputs, lane = Word.of(layer.rows), Word.of(layer.outputs), seat.lane
-    ours = [strip * side + seat.row + lower for lower in (0, 8)]
+    rows, outputs, lane = Word.of(layer.rows), Word.of(layer.outputs), coords.lane
+    ours = [strip * side + coords.row + lower for lower in (0, 8)]
     biases = [
         Word.real((call.bias + one.long()).read(1, one.below(outputs) & call.has_bias.nonzero()))
         for one in ours
@@ -134,7 +136,7 @@ def _writer(
     def pairs(sums: Sums, first: int) -> Iterator[Word]:
         """For eight rows from `first`, the results of each of the thread's two outputs."""
         if kind == "int8":
-            of_rows = [scales[first // WARP].of_lane(seat.quarter * 2 + first % WARP + k) for k in (0, 1)]
+            of_rows = [scales[first // WARP].of_lane(coords.quarter * 2 + first % WARP + k) for k in (0, 1)]
         for half, bias in enumerate(biases):
             values = [sums[first // 2 + 2 * half + k] for k in (0, 1)]
             if kind == "int8":
@@ -149,7 +151,7 @@ def _writer(
     def write(sums: Sums) -> None:
         """Neighbours trade a pair, so that each has four outputs in a row, and four lanes a whole sector."""
         odd, own, pitch = lane & 1, row + (lane >> 2), outputs + 3 & -4
-        within = (seat.warp & 3) * 16 + odd * 8 + (lane & 2) * 2
+        within = (coords.warp & 3) * 16 + odd * 8 + (lane & 2) * 2
         output = strip * side + within
         target, inside = (
             call.y + own.long() * pitch.long() + output.long(),

@@ -11,7 +11,7 @@ from torch.nn import functional
 from ops.sparsity import matrix
 from ops.sparsity.layout import padded
 from ops.sparsity.linear import codes, semi
-from ops.sparsity.linear.stored import Plan, Stored, Unconvertible
+from ops.sparsity.linear.stored import StoragePlan, Stored, Unconvertible
 from ops.sparsity.product import why_dense
 
 _ZERO = 8
@@ -39,7 +39,7 @@ def store(weight: Tensor, size: int) -> Stored:
     return Stored("int4" if size else "int8", (rows, cols), weight.dtype, size, (kept, positions, scales))
 
 
-def plan(stored: Stored) -> Plan:
+def plan(stored: Stored) -> StoragePlan:
     (rows, cols), size = stored.shape, stored.size
     groups = padded(rows) * padded(cols) // 4
     kept = ((groups,), torch.uint8) if size else ((2 * groups,), torch.int8)

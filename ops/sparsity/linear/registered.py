@@ -26,7 +26,7 @@ def _dense(like: Tensor, parts: list[Tensor], kind: str, inputs: int, size: int)
     )
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, bias, parts, kind, _, size = inputs
     ctx.save_for_backward(*parts)
     ctx.rest, ctx.needed = (
@@ -43,5 +43,5 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
 
 sparse_linear.register_fake(lambda x, bias, parts, kind, outputs, size: x.new_empty(x.shape[0], outputs))
-sparse_linear.register_autograd(_backward, setup_context=_remember)
+sparse_linear.register_autograd(_backward, setup_context=_setup_context)
 _dense.register_fake(lambda like, parts, kind, inputs, size: like.new_empty(like.shape[1], inputs))

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from ops.sparsity import matrix
 from ops.sparsity.layout import ALGORITHMS, compressed_length, values_in
-from ops.sparsity.linear.stored import Plan, Stored, Unconvertible, damaged
+from ops.sparsity.linear.stored import StoragePlan, Stored, Unconvertible, damaged
 from ops.sparsity.matrix import Matrix, Pattern
 from ops.sparsity.product import abilities, product, why_dense
 
@@ -17,15 +17,15 @@ _NO_MASKS = torch.empty(0, dtype=torch.int32, device="cpu")
 
 def store(weight: Tensor, size: int = 0) -> Stored:
     groups = functional.pad(weight != 0, (0, -weight.shape[1] % 4)).reshape(-1, 4)
-    if crowded := int((groups.sum(1, dtype=torch.uint8) > 2).sum()):
+    if overfull := int((groups.sum(1, dtype=torch.uint8) > 2).sum()):
         raise Unconvertible(
-            f"its weight is not 2:4, as {crowded} of its {len(groups)} groups of four have more than two "
+            f"its weight is not 2:4, as {overfull} of its {len(groups)} groups of four have more than two "
             "values: prune it first, with apply_fake_sparsity(model)"
         )
     return Stored("semi", (len(weight), weight.shape[1]), weight.dtype, 0, (compressed(weight),))
 
 
-def plan(stored: Stored) -> Plan:
+def plan(stored: Stored) -> StoragePlan:
     planes = stored.dtype.itemsize // 2
     return [((planes, compressed_length(*stored.shape)), stored.dtype if planes == 1 else torch.float16)]
 

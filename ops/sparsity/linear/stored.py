@@ -15,7 +15,7 @@ class Stored(NamedTuple):
 
 
 # The shape and dtype of each part.
-Plan = list[tuple[tuple[int, ...], torch.dtype]]
+StoragePlan = list[tuple[tuple[int, ...], torch.dtype]]
 
 
 class Unconvertible(ValueError):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ops.backend.runtime.tma_tiles import Panel
+from ops.backend.runtime.tma_tiles import TmaTile
 
 # The outputs of one group of four warps.
 STRIP = 64
@@ -79,17 +79,17 @@ def strip_of(kind: str, size: int) -> int:
     return min(size, STRIP) if kind == "block" else STRIP
 
 
-def panels_of(kind: str, size: int, tiling: Tiling) -> dict[str, Panel]:
+def tma_tiles_of(kind: str, size: int, tiling: Tiling) -> dict[str, TmaTile]:
     """In the order of the kernel's tensor maps."""
     rows, strips, depth, _, cluster = tiling
-    x = Panel(rows, depth * (1 if kind == "int8" else 2), sharers=cluster)
+    x = TmaTile(rows, depth * (1 if kind == "int8" else 2), sharers=cluster)
     if kind == "block":
-        return {"weights": Panel(depth, 2 * STRIP), "x": x}
-    panels = {
-        "weights": Panel(STRIP * strips, depth * _BITS[kind] // 16),
+        return {"weights": TmaTile(depth, 2 * STRIP), "x": x}
+    tma_tiles = {
+        "weights": TmaTile(STRIP * strips, depth * _BITS[kind] // 16),
         "x": x,
-        "positions": Panel(strips, STRIP * depth // 8, swizzled=False),
+        "positions": TmaTile(strips, STRIP * depth // 8, swizzled=False),
     }
     if kind == "int4":
-        panels["scales"] = Panel(max(depth // size, 1), 4 * STRIP * strips, swizzled=False)
-    return panels
+        tma_tiles["scales"] = TmaTile(max(depth // size, 1), 4 * STRIP * strips, swizzled=False)
+    return tma_tiles

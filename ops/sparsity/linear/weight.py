@@ -37,7 +37,7 @@ class SparseWeight(Tensor):
         """The kernels trust the parts' sizes, and their indices."""
         vars(self).update(state)
         check_sizes(self)
-        formats.distrust(self.stored)
+        formats.mark_unvalidated(self.stored)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"SparseWeight({self.description}, shape={list(self.shape)}, dtype={self.dtype})"

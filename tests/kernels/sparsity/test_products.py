@@ -84,14 +84,14 @@ def test_a_sparse_gradient_stays_sparse_in_the_products_before_it(device, monkey
         )
         return sparsify(functional.linear(x, weight, bias)) @ draw(24, 8)
 
-    monkeypatch.setattr(tensor, "_dense_twin", None)
+    monkeypatch.setattr(tensor, "_dense_copy", None)
     both_ways(model, (12, 8), HALF, device)
 
 
 def test_the_first_product_finds_out_what_the_library_does(monkeypatch):
     def tried(plan):
         monkeypatch.setattr(cusparselt, "plan", plan)
-        return product._tried(torch.device("cpu"))
+        return product._probe_abilities(torch.device("cpu"))
 
     def with_another_layout(*choices):
         return lambda compressed, dense, result, bias: ctypes.memset(result, 0, 2 * 256 * 16)
@@ -99,4 +99,4 @@ def test_the_first_product_finds_out_what_the_library_does(monkeypatch):
     monkeypatch.setattr(torch, "_cslt_compress", torch.clone)
     assert tried(stand_in_plan) == (None, True, True)
     assert tried(lambda *choices: stand_in_plan(*choices[:3], biased=False)) == (None, True, False)
-    assert tried(with_another_layout).refusal == "cuSPARSELt gave a wrong product"
+    assert tried(with_another_layout).why_unused == "cuSPARSELt gave a wrong product"

@@ -92,7 +92,7 @@ class Machine(Hopper):
         with np.errstate(all="ignore"):
             while (place := int(np.where(waiting, DONE, places).min())) < DONE:
                 here, instruction = places == place, self._program.instructions[place]
-                if size := self._company(instruction.words):
+                if size := self._sync_width(instruction.words):
                     present = here if size == WARP else here | (places == DONE)
                     ready = here & present.reshape(-1, size).all(1).repeat(size)
                     waiting[here], here = ~ready[here], ready
@@ -107,7 +107,7 @@ class Machine(Hopper):
                         polling[:] = False
         assert not waiting.any(), "some threads never reach a shuffle or a barrier"
 
-    def _company(self, words):
+    def _sync_width(self, words):
         """How many threads must reach the instruction together."""
         if words[0] in ("shfl", "movmatrix") or words[:2] == ["wgmma", "fence"]:
             return WARP
@@ -125,7 +125,7 @@ class Machine(Hopper):
             if len(active):
                 getattr(self, f"_{words[0]}", self._compute)(words, operands, active)
             words = self._program.instructions[place].words
-            if place in stops or self._company(words) or "try_wait" in words:
+            if place in stops or self._sync_width(words) or "try_wait" in words:
                 places[threads] = place
                 return
 
