@@ -12,12 +12,13 @@ import struct
 import threading
 from collections.abc import Callable
 from importlib import metadata
+from typing import ClassVar
 
 import torch
 
 from ops.backend.codegen import cuda_compile
 from ops.backend.layout import Definition, field_codes
-from ops.backend.runtime import driver
+from ops.backend.runtime import driver, torch_private
 from ops.backend.runtime.cache import Entry, kernel_name
 
 OLDEST_CAPABILITY = (8, 0)
@@ -29,12 +30,19 @@ _TENSOR_MAP = f"{driver.TENSOR_MAP_BYTES}s"
 # The keys of a launch's `extra` list, by which all arguments go as one block.
 _BLOCK_ADDRESS, _BLOCK_SIZE = 1, 2
 
-# Told of each kernel as it is loaded on a device. It returns what stands for the driver's launch function.
-on_load: Callable[["Kernel", cuda_compile.Code, int], Callable[..., int]] | None = None
+# Given a kernel, its code and a device, as it is loaded. It returns what stands for the driver's launch.
+LoadHook = Callable[["Kernel", cuda_compile.Code, int], Callable[..., int]]
 
 
 class Kernel:
     """One specialisation, launched as `kernel.on(device_index, blocks)(*fields)`."""
+
+    _load_hook: ClassVar[LoadHook | None] = None
+
+    @staticmethod
+    def intercept_loads(hook: LoadHook) -> None:
+        """Holds for the whole process, since any thread may load a kernel: autograd's do."""
+        Kernel._load_hook = hook
 
     def __init__(
         self, builder: Callable[..., Definition], choices: tuple[object, ...], threads: int, resident: int
@@ -94,7 +102,7 @@ class Kernel:
         last = struct.pack("".join(self._codes[split:]), *last_fields)
         pack_into = _packer(f"{_LAUNCH_CONFIG}{''.join(self._codes[:split])}{len(last)}s")
         block = self._block
-        current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        current_device, current_stream = torch_private.current_gpu, torch_private.current_stream
 
         def launch(*fields: float | bytes) -> None:
             if device != current_device():
@@ -121,7 +129,7 @@ class Kernel:
                 )
             )
         code = self.code(capability)
-        start = on_load(self, code, device) if on_load else driver.launch()
+        start = Kernel._load_hook(self, code, device) if Kernel._load_hook else driver.launch()
         self._loaded[device] = driver.load(code.cubin, self.name, device, self.pool_bytes), start
         return self._loaded[device]
 

@@ -34,7 +34,7 @@ class Editor:
         self._dump, self._manual = dump, {path.name: path for path in manual}
         self._assemble = cuda_compile.assemble
         self._kernels: dict[str, Kernel] = {}
-        cuda.on_load = self._on_load
+        cuda.Kernel.intercept_loads(self._on_load)
 
     def check(self, path: Path, device: torch.device) -> None:
         """Finds what can be found before the file's kernel is built."""

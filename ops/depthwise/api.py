@@ -6,11 +6,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from ops.backend.runtime.checks import FLOATS, dense, kernels_for, one_of
 from ops.backend.runtime.plans import MOST_BATCHES, CallPlan, allocator, planned
+from ops.backend.runtime.torch_private import in_forward_ad
 from ops.depthwise.geometry import Padding, Pair, check_column
 from ops.depthwise.gradients import Differentiable
 from ops.depthwise.options import Options
@@ -53,7 +53,7 @@ def depthwise_conv2d(
 
 def _convolve(tensors: tuple[Tensor, ...], options: Options) -> Tensor:
     # The function has no forward derivative, and says so, where a plain call would drop a tangent.
-    recorded = forward_ad._current_level >= 0
+    recorded = in_forward_ad()
     for tensor in tensors:
         if recorded or getattr(tensor, "requires_grad", False):
             if is_dynamo_compiling() and not recorded:

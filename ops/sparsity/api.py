@@ -6,11 +6,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from ops.backend.runtime.checks import dense, one_of, real
-from ops.backend.runtime.graphs import TRACED, as_one_node
+from ops.backend.runtime.graphs import as_one_node
+from ops.backend.runtime.torch_private import TRACED, in_forward_ad
 from ops.sparsity import matrix
 from ops.sparsity.gradients import MODES, Backward, Sparsify, accepts_sparse_gradient
 from ops.sparsity.layout import ALGORITHMS, Rule
@@ -87,7 +87,7 @@ def _sparsify(x: Tensor, rule: Rule, backward: Backward, *step: str) -> Sparse24
 
 def _recorded(x: Tensor, run: Callable[[Tensor], Any], pattern: Any, backward: Backward) -> Tensor:
     x = x.resolve_neg()
-    if not (x.requires_grad and torch.is_grad_enabled()) and forward_ad._current_level < 0:
+    if not (x.requires_grad and torch.is_grad_enabled()) and not in_forward_ad():
         return wrapped(run(x))
     # No product comes before a leaf, and optimisers need its gradient dense.
     if x.is_leaf or (type(x) in TRACED and not accepts_sparse_gradient(x.grad_fn)):

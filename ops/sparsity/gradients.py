@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.runtime.graphs import outside_graphs
+from ops.backend.runtime.torch_private import gradient_shape
 from ops.sparsity import matrix
 from ops.sparsity.matrix import MASKING, Pattern
 from ops.sparsity.tensor import Sparse24Tensor, dense, wrapped
@@ -55,7 +56,7 @@ def accepts_sparse_gradient(node: Any) -> bool:
     if node.name() != "AddmmBackward0":
         return bool(node.name() == "MmBackward0")
     of_bias, slot = node.next_functions[0]  # a bias of the product's own shape gets the gradient as it is
-    return of_bias is None or bool(of_bias._input_metadata[slot].shape != node._input_metadata[0].shape)
+    return of_bias is None or gradient_shape(of_bias, slot) != gradient_shape(node, 0)
 
 
 def _recorded_gradient(gradient: Tensor, pattern: Pattern, how: Backward, x: Tensor | None = None) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.runtime.checks import kernels_for
-from ops.backend.runtime.graphs import TRACED, same_tensor
+from ops.backend.runtime.torch_private import TRACED, same_tensor
 from ops.sparsity.layout import Rule, compressed_length, padded, values_in
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)

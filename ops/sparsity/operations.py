@@ -1,6 +1,7 @@
 """The operations that a `Sparse24Tensor` supports."""
 
 import functools
+import inspect
 import math
 from collections.abc import Sequence
 from typing import Any, cast
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ops.backend.runtime.torch_private import TO_COPY, UNSAFE_VIEW
 from ops.sparsity import matrix
 from ops.sparsity.matrix import Matrix
 from ops.sparsity.product import Operand, has_cores, product
@@ -158,7 +160,7 @@ def _copy(tensor: Sparse24Tensor, dtype: Any = None, device: Any = None, **layou
 
 
 FUNCTIONS |= {
-    torch._C.TensorBase.__dict__["data"].__set__: _set_data,
+    inspect.getattr_static(Tensor, "data").__set__: _set_data,
     functional.linear: _linear,
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
@@ -176,9 +178,9 @@ OPERATORS |= {
     aten.permute.default: _permute,
     aten.detach.default: lambda tensor: Sparse24Tensor(tensor.matrix),
     aten.view.default: _view,
-    aten._unsafe_view.default: _view,
+    UNSAFE_VIEW: _view,
     aten.clone.default: _copy,
-    aten._to_copy.default: _copy,
+    TO_COPY: _copy,
     aten.add.Tensor: _add,
     aten.add_.Tensor: _add_into,
     aten.sum.default: _sum,

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.backend.runtime import cusparselt
-from ops.backend.runtime.graphs import TRACED
 from ops.backend.runtime.plans import allocator
+from ops.backend.runtime.torch_private import TRACED, current_gpu, cusparselt_compress
 from ops.sparsity.layout import ALGORITHMS, SIDE, padded
 from ops.sparsity.matrix import REGISTERED, Matrix, sparsified
 
@@ -112,7 +112,7 @@ def _on_tensor_cores(
 ) -> Tensor:
     """`sparse @ dense`, or its transpose in the same memory. A bias has an entry for each row of `sparse`."""
     device, (rows, depth), cols = dense.device, sparse.shape, dense.shape[1]
-    if (index := dense.get_device()) >= 0 and index != torch._C._cuda_getDevice():
+    if (index := dense.get_device()) >= 0 and index != current_gpu():
         with torch.cuda.device(index):
             return _on_tensor_cores(sparse, dense, transposed, bias, our_layout)
     m, k, n = padded(rows), padded(depth), cols + 7 & -8
@@ -151,6 +151,6 @@ def _aligned(bias: Tensor, length: int) -> Tensor:
 
 def _recompressed(sparse: Matrix) -> Tensor:
     rows, cols = sparse.shape
-    return torch._cslt_compress(
+    return cusparselt_compress(
         functional.pad(sparse.dense(), (0, -cols % SIDE, 0, -rows % SIDE)).contiguous()
     )

@@ -6,9 +6,17 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.fx.node import map_aggregate
 
-from ops.backend.runtime.graphs import TRACED, outside_graphs
+from ops.backend.runtime.graphs import outside_graphs
+from ops.backend.runtime.torch_private import (
+    ACCUMULATE_GRAD,
+    TRACED,
+    current_autograd_node,
+    is_mutating,
+    make_wrapper_subclass,
+    torch_function,
+)
 from ops.sparsity.matrix import Matrix, Pattern
 from ops.sparsity.product import Operand
 
@@ -29,7 +37,9 @@ class Sparse24Tensor(Tensor):
     def __new__(cls, held: Matrix) -> "Sparse24Tensor":
         rows, cols = shape = held.shape
         strides = (1, rows) if held.pattern.flipped else (cols, 1)
-        tensor = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=held.dtype, device=held.device)
+        tensor: Sparse24Tensor = make_wrapper_subclass(
+            cls, shape, strides, dtype=held.dtype, device=held.device
+        )
         tensor.matrix = held
         return tensor
 
@@ -70,26 +80,22 @@ class Sparse24Tensor(Tensor):
     def __coerce_same_metadata_as_tangent__(self, rest: Any, kind: type | None = None) -> Tensor:
         return self.matrix.dense()
 
-    @classmethod
-    @outside_graphs
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return FUNCTIONS.get(func, func)(*args, **kwargs or {})
+    __torch_function__ = classmethod(outside_graphs(torch_function(FUNCTIONS)))
 
     @classmethod
     @outside_graphs
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        node, kwargs = torch._C._current_autograd_node(), kwargs or {}
-        if node is None or (func._schema.is_mutable and isinstance(args[0], Sparse24Tensor)):
+        node, kwargs = current_autograd_node(), kwargs or {}
+        if node is None or (is_mutating(func) and isinstance(args[0], Sparse24Tensor)):
             return _sparsely(func, args, kwargs)
         # A backward pass cannot call `to_dense`, and optimisers need a leaf's gradient dense.
-        if not (func in _STORING and node.name() == "torch::autograd::AccumulateGrad"):
+        if not (func in _STORING and node.name() == ACCUMULATE_GRAD):
             with contextlib.suppress(NotImplementedError, ValueError):
                 result = _sparsely(func, args, kwargs)
                 # This may be the gradient of a graph's dense input, which must not be sparse.
                 leaves = func is aten.mul.Tensor and type(result.matrix.forms[0]) in TRACED
                 return dense(result) if leaves else result
-        args, kwargs = tree_map_only(Sparse24Tensor, _dense_copy, (args, kwargs))
+        args, kwargs = map_aggregate((args, kwargs), _dense_copy)
         return func(*args, **kwargs)
 
 
@@ -102,10 +108,14 @@ def _sparsely(func: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _dense_copy(tensor: Sparse24Tensor) -> Tensor:
-    """A copy with the same strides, on which autograd's views depend."""
-    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
-    return twin.copy_(tensor.matrix.dense())
+def _dense_copy(argument: Any) -> Any:
+    """Of a sparse tensor, with the same strides, on which autograd's views depend."""
+    if not isinstance(argument, Sparse24Tensor):
+        return argument
+    copy = torch.empty_strided(
+        argument.shape, argument.stride(), dtype=argument.dtype, device=argument.device
+    )
+    return copy.copy_(argument.matrix.dense())
 
 
 def wrapped(held: Operand) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ops.backend.runtime.graphs import TRACED
+from ops.backend.runtime.torch_private import TRACED
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int64, torch.int32)

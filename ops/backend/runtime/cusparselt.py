@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ops.backend.runtime import driver
-from ops.backend.runtime.plans import guards
+from ops.backend.runtime.torch_private import EMPTY_STRIDED, current_stream
 
 MOST_PLANS = 512
 ALIGNMENT = 16
@@ -67,8 +67,8 @@ class MatmulPlan:
 
     def __call__(self, compressed: int, dense: int, result: int, bias: int) -> None:
         """Takes addresses, and queues the product on torch's current stream."""
-        size, stream = self._workspace_bytes, _Address(torch._C._cuda_getCurrentRawStream(self._device))
-        workspace = guards._empty_strided_cuda((size,), (1,), torch.uint8) if size else None
+        size, stream = self._workspace_bytes, _Address(current_stream(self._device))
+        workspace = EMPTY_STRIDED["cuda"]((size,), (1,), torch.uint8) if size else None
         operands = (
             _ONE,
             compressed,

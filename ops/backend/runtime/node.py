@@ -1,12 +1,12 @@
 """The node that `graphs.as_one_node` leaves in a graph. Importing this loads the compiler."""
 
+import pkgutil
 from typing import Any
 
 import torch
 
-from ops.backend.runtime.graphs import BY_NAME
-
 
 @torch.compiler.allow_in_graph
 def call_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return BY_NAME[name](*args, **kwargs)
+    """`name` is `module:function`. A graph can hold a name as an argument, but not a function."""
+    return pkgutil.resolve_name(name)(*args, **kwargs)

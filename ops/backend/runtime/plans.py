@@ -13,14 +13,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ops.backend.runtime.torch_private import EMPTY_STRIDED, Allocator, current_gpu, tensor_guard
+
 # Sets of scalars that a function remembers, and kinds of tensors for each.
 MOST_SCALARS = 256
 MOST_KINDS = 16
 # Batch sizes for which a plan keeps its launch ready.
 MOST_BATCHES = 256
-# What `torch.compile` checks tensors and allocates them with.
-guards: Any = torch._C._dynamo.guards
-_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)  # a CPU build has none
 _is_nested = operator.attrgetter("is_nested")
 
 Result = TypeVar("Result")
@@ -58,7 +57,7 @@ def planned(
             raise
         for count, fits, gpu, plan in kinds:
             if count == len(tensors) and fits(*tensors):
-                return plan(*tensors) if gpu < 0 or gpu == _current_gpu() else _on_its_device(plan, tensors)
+                return plan(*tensors) if gpu < 0 or gpu == current_gpu() else _on_its_device(plan, tensors)
 
         plan = make(tensors, *scalars)
         if any(tensor.is_neg() for tensor in tensors):
@@ -76,10 +75,9 @@ def planned(
     return call
 
 
-def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+def allocator(device: torch.device) -> Allocator:
     """`torch.empty_strided(size, stride, dtype)` at half the cost, for use while `device` is current."""
-    allocate: Callable[..., Tensor] = getattr(guards, f"_empty_strided_{device.type}")
-    return allocate
+    return EMPTY_STRIDED[device.type]
 
 
 def _on_its_device(plan: CallPlan[Result], tensors: tuple[Tensor, ...]) -> Result:
@@ -87,13 +85,12 @@ def _on_its_device(plan: CallPlan[Result], tensors: tuple[Tensor, ...]) -> Resul
         return plan(*tensors)
 
 
-def _guard(tensors: Sequence[Tensor], batched: Collection[int]) -> Any:
+def _guard(tensors: Sequence[Tensor], batched: Collection[int]) -> Callable[..., bool]:
     sizes = [
         [None if place in batched and axis == 0 else size for axis, size in enumerate(tensor.shape)]
         for place, tensor in enumerate(tensors)
     ]
-    strides = [list(tensor.stride()) for tensor in tensors]
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    return tensor_guard(tensors, sizes)
 
 
 def _row_major(shape: Sequence[int]) -> tuple[int, ...]:

@@ -1,12 +1,13 @@
 """The public module and the checks of its tables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
 
 from ops.backend.runtime.checks import dense, integer, listed, one_of
+from ops.backend.runtime.torch_private import HookedModule, buffers_of
 from ops.embeddings.bags import layout
 from ops.embeddings.bags.layout import MOST_ROWS, TYPE_NAMES, WEIGHT_BITS, Table
 from ops.embeddings.bags.lookup import Options, look_up
@@ -14,7 +15,7 @@ from ops.embeddings.bags.rows import as_rows
 from ops.embeddings.quantize.layout import DTYPES, MOST_DIM
 
 
-class TableBatchedEmbeddingBag(torch.nn.Module):
+class TableBatchedEmbeddingBag(HookedModule):
     """Pools bags of rows from many tables in one call, for inference.
 
     `tables` are uint8 rows in FBGEMM's layout, with any padding, and are copied. `weight_types` are "int8",
@@ -94,7 +95,7 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
 
     def forward(self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None) -> Tensor:
         """Bag `t * batch + b` is table `t`'s for sample `b`, whose row has the tables side by side."""
-        buffers: Any = self._buffers  # an attribute's look-up would cost a microsecond
+        buffers = buffers_of(self)
         tensors = buffers["weights"], buffers["bounds_check_warning"], indices, offsets
         return look_up(
             tensors if per_sample_weights is None else (*tensors, per_sample_weights), (self._options,)
@@ -112,26 +113,20 @@ class TableBatchedEmbeddingBag(torch.nn.Module):
             f"bounds_check={options.bounds_check}"
         )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+    def after_conversion(self) -> None:
         self.specs = torch.tensor(self._options.tables, device=self.weights.device)  # `to_empty` loses them
         self._upload()
-        return self
 
     def _upload(self) -> None:
         """Tells the device of the tables now, so that the first call need not wait for that."""
         if (device := self.weights.device).type == "cuda":
             layout.groups(self._options.tables, self._options.fused_bits(device), device)
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+    def why_not_loadable(self, state_dict: Mapping[str, Any], prefix: str) -> str | None:
         stored, ours = state_dict.get(f"{prefix}specs"), [list(table) for table in self._options.tables]
         if stored is None or stored.is_meta or stored.tolist() == ours:
-            super()._load_from_state_dict(state_dict, prefix, *rest)
-        else:
-            errors = rest[-1]
-            errors.append(
-                f"{prefix}specs: the stored tables' rows, dims and bits are {stored.tolist()}, not {ours}"
-            )
+            return None
+        return f"{prefix}specs: the stored tables' rows, dims and bits are {stored.tolist()}, not {ours}"
 
 
 def _bits(weight_types: Sequence[str] | str, count: int) -> list[int]:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ops.backend.runtime.checks import dense, integer, listed, one_of
-from ops.backend.runtime.graphs import TRACED, Result, as_one_node
+from ops.backend.runtime.graphs import Result, as_one_node
+from ops.backend.runtime.torch_private import TRACED, graph_break
 from ops.embeddings.merge import transfer
 
 Device: TypeAlias = torch.device | str | int
@@ -71,7 +72,7 @@ _merge_node, _move_node = as_one_node(merge_pooled_embeddings), as_one_node(all_
 def _traced(node: Callable[..., Result], streams: Streams, *args: Any) -> Result:
     if streams is None:
         return node(*args)
-    torch._dynamo.graph_break(msg="a graph cannot hold a call with `streams`: make it outside the graph")
+    graph_break("a graph cannot hold a call with `streams`: make it outside the graph")
     return cast(Result, torch.compiler.disable(node)(*args, streams=streams))
 
 

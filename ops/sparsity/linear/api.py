@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ops.backend.runtime.checks import integer, real
+from ops.backend.runtime.torch_private import parameters_of
 from ops.sparsity import matrix
 from ops.sparsity.linear import block, semi, walk
 from ops.sparsity.linear.formats import FORMATS, fallback
@@ -79,12 +80,12 @@ def sparsify_(model: nn.Module, config: object, filter_fn: Filter | None = None)
     with walk.undone_on_failure(model):
         for match in found:
             if (module := match.module) not in converted:
-                old = module._parameters.get("weight")
+                old = parameters_of(module).get("weight")
                 with walk.naming(match):
                     converted[module] = result = handler(module, config)
                     if not isinstance(result, nn.Module):
                         raise TypeError(f"a handler must return a module, not {type(result).__name__}")
-                if old is not None and isinstance(new := result._parameters.get("weight"), SparseWeight):
+                if old is not None and isinstance(new := parameters_of(result).get("weight"), SparseWeight):
                     result.weight = weights.setdefault(id(old), (old, new))[1]  # tied layers stay tied
             if match.parent is not None:
                 setattr(match.parent, match.name.rpartition(".")[2], converted[module])
@@ -148,7 +149,7 @@ def _dense_weights(model: nn.Module, filter_fn: Filter | None) -> list[Tensor]:
 def _weight_of(module: nn.Module) -> Tensor:
     if not isinstance(module, nn.Linear):
         raise Unconvertible(f"it is a {type(module).__name__}, not an nn.Linear: narrow filter_fn")
-    if (weight := module._parameters.get("weight")) is None:
+    if (weight := parameters_of(module).get("weight")) is None:
         raise Unconvertible("its weight is computed at each call: remove its parametrisation or pruning hook")
     if nn.parameter.is_lazy(weight) or weight.is_meta:
         raise Unconvertible("its weight has no values yet")
@@ -168,11 +169,11 @@ def _convert(kind: str, field: str | None, module: nn.Module, config: object) ->
     module.weight = nn.Parameter(SparseWeight(stored), requires_grad=False)
     # Holding the module itself would make a cycle, and its weights would outlive `del model`.
     plain = type(module).extra_repr(module)
-    vars(module)["extra_repr"] = functools.partial(_describe, plain, module._parameters)
+    vars(module)["extra_repr"] = functools.partial(_describe, plain, parameters_of(module))
     return module
 
 
-def _describe(plain: str, parameters: dict[str, Any]) -> str:
+def _describe(plain: str, parameters: Mapping[str, Any]) -> str:
     weight = parameters.get("weight")
     return f"{plain}, weight={weight.description}" if isinstance(weight, SparseWeight) else plain
 

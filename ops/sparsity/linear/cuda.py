@@ -10,6 +10,7 @@ from torch.nn import functional
 from ops.backend import cuda as backend
 from ops.backend.runtime.plans import allocator
 from ops.backend.runtime.tma_tiles import ALIGNMENT, tensor_map
+from ops.backend.runtime.torch_private import current_gpu
 from ops.sparsity.layout import padded
 from ops.sparsity.linear import input_kernel, product_kernel
 from ops.sparsity.linear.stored import Stored
@@ -24,7 +25,7 @@ LaunchPlan = Callable[[Tensor, Tensor | None], Tensor]
 
 def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
     """No side is 0."""
-    if (device := x.get_device()) >= 0 and device != torch._C._cuda_getDevice():
+    if (device := x.get_device()) >= 0 and device != current_gpu():
         with torch.cuda.device(device):
             return linear(x, stored, bias)
     rows, inputs = x.shape

@@ -1,5 +1,6 @@
 """The operations that a `SparseWeight` supports."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import functional
 
+from ops.backend.runtime.torch_private import TO_COPY, count_dispatch_modes, in_forward_ad, is_jit_tracing
 from ops.sparsity.linear import formats
 from ops.sparsity.linear.formats import FORMATS, QUANTIZED
 from ops.sparsity.linear.registered import sparse_linear
@@ -46,7 +48,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
             )
     x = input if input.ndim == 2 else input.flatten(0, -2) if input.ndim > 2 else input[None]
     recorded = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    if forward_ad._current_level >= 0 and any(map(_has_tangent, (x, bias))):
+    if in_forward_ad() and any(map(_has_tangent, (x, bias))):
         raise NotImplementedError("a converted layer has no forward-mode derivative")
     if recorded or is_compiling() or not _can_launch(x, bias):
         result = sparse_linear(x, bias, list(stored.parts), stored.kind, outputs, stored.size)
@@ -61,8 +63,8 @@ def _has_tangent(tensor: Tensor | None) -> bool:
 
 def _can_launch(x: Tensor, bias: Tensor | None) -> bool:
     """A subclass may have no memory of its own, and a tracer or a mode would not see a kernel's launch."""
-    watched = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
-    return type(x) in _PLAIN and type(bias) in _PLAIN and not watched
+    traced = is_jit_tracing() or count_dispatch_modes()
+    return type(x) in _PLAIN and type(bias) in _PLAIN and not traced
 
 
 def _alias(weight: SparseWeight) -> SparseWeight:
@@ -132,7 +134,7 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
     return functional.multi_head_attention_forward(*dense, **kwargs)  # type: ignore[arg-type]
 
 
-_DATA, _REQUIRES_GRAD = (vars(torch._C.TensorBase)[name] for name in ("data", "requires_grad"))
+_DATA, _REQUIRES_GRAD = (inspect.getattr_static(Tensor, name) for name in ("data", "requires_grad"))
 FUNCTIONS |= {
     functional.linear: _linear,
     functional.multi_head_attention_forward: _attention,
@@ -144,7 +146,7 @@ OPERATORS |= {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
     aten.clone.default: _copy,
-    aten._to_copy.default: _copy,
+    TO_COPY: _copy,
     aten.copy_.default: _copy_into,
     aten.linear.default: _linear,
 }

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from ops.backend.runtime.torch_private import children_of
 from ops.sparsity.linear.stored import Unconvertible
 from ops.sparsity.linear.weight import SparseWeight
 
@@ -41,7 +42,7 @@ def matches(model: nn.Module, filter_fn: Filter | None) -> list[Match]:
         if (filter_fn or is_dense_linear)(match.module, match.name):
             yield match
             return
-        for name, child in match.module._modules.items():
+        for name, child in children_of(match.module).items():
             if child is not None:
                 yield from under(Match(child, f"{match.name}.{name}" if match.name else name, match.module))
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ops.backend.runtime.torch_private import make_wrapper_subclass, torch_function
 from ops.sparsity.linear import formats
 from ops.sparsity.linear.formats import FORMATS
 from ops.sparsity.linear.stored import Stored, damaged
@@ -24,9 +25,10 @@ class SparseWeight(Tensor):
 
     @staticmethod
     def __new__(cls, stored: Stored) -> "SparseWeight":
-        return Tensor._make_wrapper_subclass(
+        weight: SparseWeight = make_wrapper_subclass(
             cls, stored.shape, dtype=stored.dtype, device=stored.parts[0].device
         )
+        return weight
 
     def __init__(self, stored: Stored) -> None:
         self.kind, self.run = stored.kind, stored.size
@@ -82,10 +84,7 @@ class SparseWeight(Tensor):
             Stored(kind, shape, dtype, size, tuple(parts[name] for name in FORMATS[kind].parts))
         )
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return FUNCTIONS.get(func, func)(*args, **kwargs or {})
+    __torch_function__ = classmethod(torch_function(FUNCTIONS))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

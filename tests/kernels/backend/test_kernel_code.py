@@ -7,7 +7,8 @@ pytest.importorskip("numba_cuda")
 from ops.backend import cuda
 from ops.backend.codegen import cuda_compile, ptx_file
 from ops.backend.kernel_code import Editor
-from tests.support.projects.checks import stand_in_gpu as gpu
+from tests.support.emulator import scaling as gpu
+from tests.support.emulator import stand_in_driver
 
 pytestmark = pytest.mark.xdist_group("kernel_code")
 X = torch.arange(5.0)
@@ -22,7 +23,7 @@ def cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch, cache):
     monkeypatch.setenv("OPSWEEP_CACHE_DIR", str(cache))
-    gpu.install(monkeypatch)
+    stand_in_driver.install(monkeypatch)
 
 
 def load(*choices, threads=gpu.THREADS):

@@ -96,7 +96,7 @@ def test_the_first_product_finds_out_what_the_library_does(monkeypatch):
     def with_another_layout(*choices):
         return lambda compressed, dense, result, bias: ctypes.memset(result, 0, 2 * 256 * 16)
 
-    monkeypatch.setattr(torch, "_cslt_compress", torch.clone)
+    monkeypatch.setattr(product, "cusparselt_compress", torch.clone)
     assert tried(stand_in_plan) == (None, True, True)
     assert tried(lambda *choices: stand_in_plan(*choices[:3], biased=False)) == (None, True, False)
     assert tried(with_another_layout).why_unused == "cuSPARSELt gave a wrong product"
