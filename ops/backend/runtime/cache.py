@@ -1,11 +1,10 @@
 """Compiled kernels on disk.
 
 Numba's own cache looks only at the file that defines a kernel, so it serves old code after a helper is
-edited. An entry here is keyed on every source file of the kernel's family and of the backend.
+edited. An entry here is keyed on every file that `sources` says the kernel can depend on.
 """
 
 import contextlib
-import functools
 import hashlib
 import inspect
 import os
@@ -18,8 +17,9 @@ from pathlib import Path
 
 import numba
 
+from ops.backend.runtime import sources
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_OPS = Path(__file__).parents[2]
 
 
 def kernel_name(builder: Callable[..., object], choices: tuple[object, ...]) -> str:
@@ -36,8 +36,8 @@ class Entry:
     """The place of one compiled kernel. `target` is whatever else the machine code depends on."""
 
     def __init__(self, builder: Callable[..., object], choices: tuple[object, ...], target: object) -> None:
-        sources = [_hash_sources(Path(file).parent) for file in (inspect.getfile(builder), __file__)]
-        key = repr((choices, target, sources, numba.__version__, sys.version_info[:2]))
+        code = sources.digest(Path(inspect.getfile(builder)))
+        key = repr((choices, target, code, numba.__version__, sys.version_info[:2]))
         digest = hashlib.sha256(key.encode()).hexdigest()[:20]
         self.name = kernel_name(builder, choices)
         self.path = _folder() / f"{self.name[:200]}-{digest}"
@@ -73,13 +73,3 @@ class Entry:
 def _folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "opsweep"
     return Path(os.environ.get("OPSWEEP_CACHE_DIR") or default) / "kernels"
-
-
-@functools.cache
-def _hash_sources(folder: Path) -> str:
-    digest, files = hashlib.sha256(), folder.glob("*.py")
-    if _OPS in folder.parents:  # the parts of a family share their arithmetic
-        files = (_OPS / folder.relative_to(_OPS).parts[0]).rglob("*.py")
-    for file in sorted(files):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()
