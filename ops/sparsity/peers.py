@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 from ops.backend.case import Case
+from ops.backend.runtime.peers import why_not_loaded
+
+# Built for another torch, it still imports, but registers no operator.
+_NEEDED = "xformers.ops.sp24:", "torch:ops.xformers.sparse24_sparsify_both_ways"
+_ADVICE = "xformers 0.0.35 fits CUDA builds of torch from 2.10, so pip install xformers==0.0.35"
 
 
 def sparsify(case: Case, x: Tensor) -> Callable[[], Tensor]:
@@ -32,7 +37,7 @@ def check_sparsify(got: Any, want: Tensor, args: tuple[Tensor, ...]) -> str | No
 def skip(case: Case) -> str | None:
     if case.shape["rows"] % 64 or case.shape["cols"] % 64:
         return "xformers checks no bounds, and is given only sides that are multiples of 64"
-    return None
+    return why_not_loaded("xformers", _ADVICE, *_NEEDED)
 
 
 def _sp24() -> Any:

@@ -13,6 +13,11 @@ from ops.embeddings.bags import bench
 from ops.embeddings.bags.layout import WEIGHT_BITS, Table, header_bytes
 
 _OUTPUTS = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16", torch.uint8: "INT8"}
+_MODULES = (
+    "split_embedding_configs",
+    "split_table_batched_embeddings_ops_common",
+    "split_table_batched_embeddings_ops_inference",
+)
 _MOST_CUDA_ROW_BYTES = {2: 1024, 4: 2048, 8: 4096, 16: 8192, 32: 8192}
 
 
@@ -90,4 +95,4 @@ def why_unsupported(tables: Sequence[Table], output_bits: int, device: torch.dev
             return "FBGEMM's fused output counts padding in a row's range unless the row fills its last word"
         if any(table.row_bytes > _MOST_CUDA_ROW_BYTES[table.bits] for table in tables):
             return "the rows are too wide for FBGEMM on CUDA"
-    return why_unavailable(device)
+    return why_unavailable(device, modules=_MODULES)

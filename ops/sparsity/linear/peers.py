@@ -9,7 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.backend.case import Case
+from ops.backend.runtime.peers import why_not_loaded
 from ops.sparsity.linear.bench import layer_of
+
+_FLOWS = "torchao.sparsity.sparse_api"
+_NEEDED = f"{_FLOWS}:SemiSparseWeightConfig", f"{_FLOWS}:BlockSparseWeightConfig"
+_ADVICE = "these flows need torchao 0.15 to 0.18, so pip install 'torchao>=0.15,<0.19'"
 
 
 def in_torch(case: Case, x: Tensor, weight: Tensor, bias: Tensor, pruned: Tensor) -> Callable[[], Tensor]:
@@ -19,7 +24,7 @@ def in_torch(case: Case, x: Tensor, weight: Tensor, bias: Tensor, pruned: Tensor
 
 
 def in_torchao(case: Case, x: Tensor, weight: Tensor, bias: Tensor, pruned: Tensor) -> Callable[[], Tensor]:
-    flows, layer = importlib.import_module("torchao.sparsity.sparse_api"), layer_of(pruned.clone(), bias)
+    flows, layer = importlib.import_module(_FLOWS), layer_of(pruned.clone(), bias)
     semi = case.variant == "semi"
     flows.sparsify_(
         layer,
@@ -42,9 +47,13 @@ def skip(case: Case) -> str | None:
 
 
 def skip_torchao(case: Case) -> str | None:
+    return skip(case) or _why_rows_unsupported(case) or why_not_loaded("torchao", _ADVICE, *_NEEDED)
+
+
+def _why_rows_unsupported(case: Case) -> str | None:
     """Its block kernel cuts the rows into equal tiles, which must be a power of two or at most 16."""
-    if (reason := skip(case)) or case.variant == "semi" or (rows := case.shape["rows"]) <= 16:
-        return reason
+    if case.variant == "semi" or (rows := case.shape["rows"]) <= 16:
+        return None
     tile = rows // max(rows // case.shape["blocksize"], 1)
     if rows % tile or tile & tile - 1:
         return f"at {rows} rows it fails or is wrong: use a power of two, or a multiple of the block size"

@@ -42,7 +42,9 @@ def test_a_rival_gives_the_pruned_layers_result(rival, tmp_path):
     ("variant", "taken", "refused"),
     [("semi", [1, 24, 1000], [0]), ("block", [0, 5, 16, 32, 192, 4096], [24, 48, 100, 129, 130, 1000])],
 )
-def test_torchao_is_skipped_at_row_counts_that_it_cannot_take(variant, taken, refused):
+def test_torchao_is_skipped_at_row_counts_that_it_cannot_take(variant, taken, refused, monkeypatch):
+    monkeypatch.setattr(peers, "why_not_loaded", lambda *needs: None)
+
     def reason(rows):
         shape = {"rows": rows, "in_features": 768, "out_features": 3072, "blocksize": 64}
         return peers.skip_torchao(SimpleNamespace(variant=variant, shape=shape, device=torch.device("cuda")))
