@@ -1,4 +1,5 @@
 import gc
+import os
 
 import pytest
 import torch
@@ -8,6 +9,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Inductor would build and load a probe for each instruction set, and start a pool of processes that import
+# torch. Both take longer than the tests' few graphs do.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Numba and torch.compile make millions of long-lived objects, which each collection would visit again.
+gc.set_threshold(100_000, 20, 20)
 
 SHARED_SWEEPS = {"sweep", "wrong", "main_job", "finished"}
 FAMILIES = {"calibration", "depthwise", "embeddings", "sparsity"}

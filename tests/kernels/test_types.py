@@ -13,6 +13,7 @@ FAMILIES = calibration, depthwise, embeddings, sparsity
 
 # In strict mode, an `ignore` on a line that has no such error is an error itself.
 SCRIPT = """
+# mypy: disallow-untyped-calls, disallow-untyped-decorators
 from typing import assert_type
 
 import torch
@@ -48,15 +49,9 @@ def test_a_script_is_checked_against_the_real_signatures(tmp_path):
     functions = [name for name, value in exported.items() if inspect.isfunction(value)]
     (tmp_path / "script.py").write_text(SCRIPT + "".join(f"reveal_type({name})\n" for name in functions))
     # On the import path, as when it is installed, a package's types count only if it has py.typed.
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--strict",
-        "--cache-dir",
-        ROOT / ".mypy_cache" / "user",
-        "script.py",
-    ]
+    # With the project's settings, mypy reuses what `make lint` found out about torch.
+    options = "--config-file", ROOT / "pyproject.toml", "--cache-dir", ROOT / ".mypy_cache"
+    command = [sys.executable, "-m", "mypy", *options, "script.py"]
     ended = subprocess.run(
         command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
     )

@@ -65,7 +65,7 @@ def test_a_processor_without_f16c_or_fma_gets_the_same():
         "-p",
         "no:cacheprovider",
         __file__,
-        "tests/backend/test_vectors.py",
+        Path(__file__).with_name("test_vectors.py"),
         "-k",
         "not processor",
     ]

@@ -24,7 +24,7 @@ SIZES = [5000, 2_200_003]
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_compiles_without_a_gpu_and_stays_in_registers(kernel, capability):
-    code = kernel.compile(capability)
+    code = kernel.code(capability)
     assert code.cubin.startswith(b"\x7fELF")
     assert ".target sm_{}{}".format(*capability) in code.ptx
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", code.resources)) == {"0"}

@@ -21,7 +21,6 @@ from tests.kernels.embeddings.support import assert_same
 pytest.importorskip("numba_cuda")
 from ops.depthwise import cuda
 from ops.depthwise.arithmetic import Form
-from tests.support import emulator
 
 gpu, pooled, both_layouts = pytest.mark.gpu, pytest.mark.pooled, pytest.mark.parametrize("layout", LAYOUTS)
 # Each choice of each kernel stands at least once.
@@ -38,7 +37,7 @@ KERNELS = [
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_compiles_without_a_gpu_and_stays_in_registers_and_out_of_float64(kernel, capability):
-    code = emulator.compiled(kernel, capability)
+    code = kernel.code(capability)
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", code.resources)) == {"0"}
     assert (".f64" in code.ptx) == ("float64" in kernel.name)
 

@@ -16,7 +16,6 @@ from tests.kernels.embeddings.support import assert_same, bags, normal
 pytest.importorskip("numba_cuda")
 from ops.embeddings.bags import cuda as lookups
 from ops.embeddings.quantize import cuda as rows
-from tests.support import emulator
 
 HALF, BFLOAT, FLOAT, BYTE, NARROW, WIDE = (
     torch.float16, torch.bfloat16, torch.float32, torch.uint8, torch.int32, torch.int64,
@@ -45,7 +44,7 @@ KERNELS = [
 )
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_compiles_without_a_gpu_and_stays_in_registers_and_out_of_float64(kernel, capability):
-    code = emulator.compiled(kernel, capability)
+    code = kernel.code(capability)
     assert code.cubin.startswith(b"\x7fELF")
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", code.resources)) == {"0"}
     assert ".f64" not in code.ptx

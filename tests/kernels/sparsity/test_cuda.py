@@ -12,7 +12,6 @@ from tests.kernels.sparsity.support import BFLOAT, FLOAT, HALF, assert_near
 
 pytest.importorskip("numba_cuda")
 from ops.sparsity import cuda
-from tests.support import emulator
 
 gpu, pooled = pytest.mark.gpu, pytest.mark.pooled
 GREEDY = ALGORITHMS[""]
@@ -29,7 +28,7 @@ KERNELS = [
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_compiles_without_a_gpu_and_stays_in_registers(kernel, capability):
-    code = emulator.compiled(kernel, capability)
+    code = kernel.code(capability)
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", code.resources)) == {"0"}
 
 

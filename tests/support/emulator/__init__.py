@@ -18,13 +18,8 @@ CAPABILITY = (9, 0)
 
 
 @functools.cache
-def compiled(kernel, capability):
-    return kernel.compile(capability)
-
-
-@functools.cache
 def _program(kernel):
-    return parse(compiled(kernel, CAPABILITY).ptx, kernel.pool_bytes)
+    return parse(kernel.code(CAPABILITY).ptx, kernel.pool_bytes)
 
 
 def install(monkeypatch, multiprocessors=1):

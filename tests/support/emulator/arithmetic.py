@@ -2,6 +2,7 @@
 
 import ctypes
 import ctypes.util
+import functools
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ KINDS = {
     for bits in (8, 16, 32, 64)
     if (letter, bits) != ("f", 8)
 }
+_UNSIGNED = {size: KINDS[f"u{8 * size}"] for size in (1, 2, 4, 8)}
 
 _libm_fma = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)(("fma", ctypes.CDLL(ctypes.util.find_library("m"))))
 _COMPARISONS = {
@@ -30,23 +32,24 @@ _PLAIN = {
 
 
 def as_kind(bits, kind):
+    """A copy, which later writes to the register leave alone."""
     if kind == "pred":
         return (bits & np.uint64(1)).astype(bool)
-    return bits.astype(f"uint{8 * KINDS[kind].itemsize}").view(KINDS[kind])
+    dtype = KINDS[kind]
+    return bits.astype(_UNSIGNED[dtype.itemsize]).view(dtype) if dtype.kind == "f" else bits.astype(dtype)
 
 
 def as_bits(values):
-    """Signed integers are extended, as they are into a wider register."""
-    return (values.view(f"uint{8 * values.itemsize}") if values.dtype.kind == "f" else values).astype(
-        np.uint64
-    )
+    """Integers, to assign to a register. That extends signed ones, as PTX does."""
+    return values.view(_UNSIGNED[values.itemsize]) if values.dtype.kind == "f" else values
 
 
+@functools.cache
 def operand_kinds(words):
     kind = {"bf16": "b16", "f16x2": "b32", "bf16x2": "b32"}.get(words[-1], words[-1])
-    if words[:2] == ["cvt", "pack"]:
+    if words[:2] == ("cvt", "pack"):
         return "s32", "s32", "b32"
-    if words[:2] == ["mad", "wide"]:
+    if words[:2] == ("mad", "wide"):
         return kind, kind, _doubled(kind)
     special = {"selp": (kind, kind, "pred"), "shl": (kind, "u32"), "shr": (kind, "u32")}
     return special.get(words[0], (kind,) * 4)

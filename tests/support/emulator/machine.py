@@ -1,6 +1,7 @@
 """Parses PTX, and steps all the threads of a grid through it together."""
 
 import ctypes
+import functools
 import re
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ DONE = 2**31
 class Instruction(NamedTuple):
     guard: str | None
     negated: bool
-    words: list[str]  # the opcode, split at its dots
+    words: tuple[str, ...]  # the opcode, split at its dots
     operands: list[str | list[str]]
 
 
@@ -45,9 +46,19 @@ def parse(ptx, pool_bytes=0):
                 re.findall(r"[^\s,{}]+", one) if one.startswith("{") else one
                 for one in re.findall(r"\{.*?\}|[^\s,]+", re.sub(r"\[(\w+), (\{.*?\})\]", r"\1, \2", rest))
             ]
-            instructions.append(Instruction(guard, bool(negated), opcode.split("."), operands))
+            instructions.append(Instruction(guard, bool(negated), tuple(opcode.split(".")), operands))
     cluster = re.search(r"\.reqnctapercluster (\d+)", ptx)
     return Program(instructions, labels, shared, size, int(cluster[1]) if cluster else 1)
+
+
+@functools.lru_cache(1024)
+def _literal(text, kind, count):
+    value = int(text[2:], 16) if text[:2] in ("0f", "0d") else int(text.rstrip("U"), 0)
+    return as_kind(np.full(count, value % 2**64, np.uint64), kind)
+
+
+def _as_list(operand):
+    return operand if isinstance(operand, list) else [operand]
 
 
 class Memory:
@@ -83,12 +94,17 @@ class Machine(Hopper):
         self._count = blocks * threads
         block, thread = np.divmod(np.arange(self._count, dtype=np.uint64), np.uint64(threads))
         self._registers = {"%tid.x": thread, "%ctaid.x": block, "%nctaid.x": np.full_like(block, blocks)}
+        self._running = self._span = None
         self._shared = np.full(blocks * program.shared_bytes, 0xFF, np.uint8)
 
     def run(self):
         """The threads that are furthest behind go first, so that those that have parted meet again."""
         places, (waiting, polling) = np.zeros(self._count, np.int64), np.zeros((2, self._count), bool)
-        stops = set(self._program.labels.values())
+        stops = set(self._program.labels.values()) | {
+            place
+            for place, instruction in enumerate(self._program.instructions)
+            if self._sync_width(instruction.words) or "try_wait" in instruction.words
+        }
         with np.errstate(all="ignore"):
             while (place := int(np.where(waiting, DONE, places).min())) < DONE:
                 here, instruction = places == place, self._program.instructions[place]
@@ -109,11 +125,17 @@ class Machine(Hopper):
 
     def _sync_width(self, words):
         """How many threads must reach the instruction together."""
-        if words[0] in ("shfl", "movmatrix") or words[:2] == ["wgmma", "fence"]:
+        if words[0] in ("shfl", "movmatrix") or words[:2] == ("wgmma", "fence"):
             return WARP
         return {"bar": self._threads, "barrier": self._threads * self._program.cluster}.get(words[0])
 
     def _run_until_a_stop(self, place, threads, places, stops):
+        # Mostly the threads are a range, and NumPy copies a slice many times faster than it gathers.
+        first, last = threads[0], threads[-1]
+        self._running, self._span = (
+            threads,
+            slice(first, last + 1) if last - first < len(threads) else threads,
+        )
         while True:
             guard, negated, words, operands = self._program.instructions[place]
             active = threads if guard is None else threads[self._get(guard, "pred", threads) != negated]
@@ -124,26 +146,19 @@ class Machine(Hopper):
                 return
             if len(active):
                 getattr(self, f"_{words[0]}", self._compute)(words, operands, active)
-            words = self._program.instructions[place].words
-            if place in stops or self._sync_width(words) or "try_wait" in words:
+            if place in stops:
                 places[threads] = place
                 return
 
     def _get(self, operand, kind, threads):
-        if operand[0] in "-0123456789" or operand in self._program.shared:
-            if operand[:2] in ("0f", "0d"):
-                value = int(operand[2:], 16)
-            else:
-                value = (
-                    self._program.shared[operand]
-                    if operand in self._program.shared
-                    else int(operand.rstrip("U"), 0)
-                )
-            return as_kind(np.full(len(threads), value % 2**64, np.uint64), kind)
-        return as_kind(self._register(operand)[threads], kind)
+        if operand[0] in "-0123456789":
+            return _literal(operand, kind, len(threads))
+        if operand in self._program.shared:
+            return _literal(str(self._program.shared[operand]), kind, len(threads))
+        return as_kind(self._register(operand)[self._span if threads is self._running else threads], kind)
 
     def _set(self, name, values, threads):
-        self._register(name)[threads] = as_bits(values)
+        self._register(name)[self._span if threads is self._running else threads] = as_bits(values)
 
     def _register(self, name):
         if name not in self._registers:
@@ -173,7 +188,7 @@ class Machine(Hopper):
             self._set(target, self._get(source, words[1], threads), threads)
 
     def _bytes(self, words, operand, size, threads):
-        """An array of bytes, and for each thread the indices in it of its access."""
+        """Memory as rows of `size` bytes, one starting at each byte, and each thread's row."""
         base, _, offset = operand[1:-1].partition("+")
         addresses = self._get(base, "s64", threads) + int(offset or 0)
         assert not (addresses % size).any(), f"misaligned {'.'.join(words)}"
@@ -183,10 +198,10 @@ class Machine(Hopper):
             held, offsets = self._shared, addresses + threads // self._threads * limit
         else:
             held, offsets = self._memory.find(addresses, size)
-        return held, offsets[:, None] + np.arange(size)
+        return np.ndarray((len(held) - size + 1, size), np.uint8, held, strides=(1, 1)), offsets
 
     def _ld(self, words, operands, threads):
-        names = np.atleast_1d(operands[0])
+        names = _as_list(operands[0])
         if "param" in words:
             place, _, offset = operands[1][:-1].rpartition("_")[2].partition("+")
             loaded = self._arguments.view(np.uint8)[8 * int(place) + int(offset or 0) :].view(
@@ -199,14 +214,14 @@ class Machine(Hopper):
             self._set(name, values, threads)
 
     def _st(self, words, operands, threads):
-        values = np.stack([self._get(name, words[-1], threads) for name in np.atleast_1d(operands[1])], 1)
+        values = np.stack([self._get(name, words[-1], threads) for name in _as_list(operands[1])], 1)
         held, indices = self._bytes(words, operands[0], values[0].nbytes, threads)
         held[indices] = values.view(np.uint8)
 
     def _atom(self, words, operands, threads):
-        assert words[-2:] == ["add", "u64"]
+        assert words[-2:] == ("add", "u64")
         held, indices = self._bytes(words, operands[1], 8, threads)
-        np.add.at(held.view(np.uint64), indices[:, 0] // 8, self._get(operands[2], "u64", threads))
+        np.add.at(held.view(np.uint64)[:, 0], indices, self._get(operands[2], "u64", threads))
 
     def _prefetch(self, words, operands, threads):
         self._bytes(words, operands[0], 1, threads)

@@ -112,7 +112,7 @@ def test_a_nan_or_an_infinity_in_an_int8_input_spoils_its_row_alone(hopper):
 
 @pytest.mark.parametrize(("kind", "tiling"), EVERY_TILING, ids=str)
 def test_compiles_without_a_gpu_stays_in_registers_and_overlaps_its_products(kind, tiling):
-    log = emulator.compiled(product_kernel.kernel(kind, HALF, SIZES[kind], tiling), (9, 0)).resources
+    log = product_kernel.kernel(kind, HALF, SIZES[kind], tiling).code((9, 0)).resources
     # The largest int4 tile keeps two words on the stack.
     assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log))) <= 8 * (kind == "int4")
     assert "serialized" not in log
