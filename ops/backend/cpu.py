@@ -36,7 +36,9 @@ class Kernel:
         body, records, *_ = builder(*choices)
         entry = _entry(builder, choices)
         body.__qualname__ = entry.name
-        inner = numba.njit(error_model="numpy", forceinline=True)(body)
+        # Only `unpack` calls it, and its wrappers and its helpers' would add a tenth to the compile time.
+        wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        inner = numba.njit(error_model="numpy", forceinline=True, **wrappers)(body)
 
         def unpack(block: Any, part: int, parts: int) -> None:
             inner(*block[0], part, parts)
