@@ -9,7 +9,7 @@ import functools
 import pkgutil
 import types
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, Self, TypeAlias, TypeVar, cast
+from typing import Any, Self, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from torch.utils.module_tracker import ModuleTracker
 Allocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 # For each tensor, its sizes. None admits any size.
 Sizes: TypeAlias = Sequence[Sequence[int | None]]
-Subclass = TypeVar("Subclass", bound=Tensor)
 
 # The autograd node that stores a leaf's gradient.
 ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"
@@ -142,19 +141,13 @@ TO_COPY = _find("torch:ops.aten._to_copy.default")
 UNSAFE_VIEW = _find("torch:ops.aten._unsafe_view.default")
 
 
-def _subclass_with_storage(
-    kind: type[Subclass], shape: Sequence[int], strides: Sequence[int] | None = None, **options: Any
-) -> Subclass:
-    """It reserves the dense tensor's memory, and never touches it."""
-    if strides is None:
-        return torch.empty(shape, **options).as_subclass(kind)
-    return torch.empty_strided(shape, strides, **options).as_subclass(kind)
+def _cannot_subclass(kind: type, *args: Any, **options: Any) -> Any:
+    """No public call makes a tensor without storage, and one with storage cannot be copied or traced."""
+    raise RuntimeError(f"a {kind.__name__} needs Tensor._make_wrapper_subclass, which this torch lacks")
 
 
 # `(type, shape, strides=None, *, dtype, device)` to a tensor of that type with no values of its own.
-make_wrapper_subclass: Callable[..., Any] = (
-    _find("torch:Tensor._make_wrapper_subclass") or _subclass_with_storage
-)
+make_wrapper_subclass: Callable[..., Any] = _find("torch:Tensor._make_wrapper_subclass") or _cannot_subclass
 
 _WithoutSubclasses = _find("torch:_C.DisableTorchFunctionSubclass")
 

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ OTHERS = {*dir(collections.namedtuple("Any", "")), "_rebuild", "_reduce"}
 SAMPLE = [
     "backend/test_plans.py",
     "compile/test_dense.py::test_a_frozen_filter_and_a_pass_without_gradients",
-    "compile/test_sparsity.py::test_results_and_gradients_are_the_eager_ones[cpu-mask]",
+    "compile/test_sparsity.py::test_results_and_gradients_are_the_eager_ones[cpu-activations]",
     "depthwise/test_gradients.py::test_a_forward_derivative_is_refused_not_dropped",
     "sparsity/linear/test_in_use.py::test_a_tangent_is_refused_and_never_dropped",
     "sparsity/linear/test_in_use.py::test_wrapped_inputs_and_tracers_go_through_the_operator",
@@ -94,7 +95,7 @@ def test_results_are_the_same_without_the_names():
 def fallbacks():
     """A second copy of the module, which found none of the names."""
     module = importlib.util.module_from_spec(torch_private.__spec__)
-    with private_names_removed():
+    with private_names_removed(), mock.patch.object(torch.Tensor, "_make_wrapper_subclass", None):
         torch_private.__spec__.loader.exec_module(module)
     return module
 
@@ -132,6 +133,11 @@ def test_on_a_gpu_the_fallbacks_give_what_the_private_names_do(fallbacks):
 def test_a_missing_compressor_is_an_error_that_sends_products_the_dense_way(fallbacks):
     with pytest.raises(RuntimeError, match="cannot compress"):
         fallbacks.cusparselt_compress(torch.ones(64, 64))
+
+
+def test_the_one_name_without_a_substitute_is_named_when_it_is_needed(fallbacks):
+    with pytest.raises(RuntimeError, match=r"a Parameter needs Tensor\._make_wrapper_subclass"):
+        fallbacks.make_wrapper_subclass(nn.Parameter, (2, 2))
 
 
 def test_a_modules_tables_are_rebuilt_from_its_public_methods():

@@ -1,4 +1,4 @@
-"""Imports `torch_private` from a torch that lacks each name that it looks for.
+"""Imports `torch_private` from a torch that lacks each name that has a substitute.
 
 The names come back afterwards, because torch itself needs them: a newer torch would have renamed its own
 uses too. To run any test this way, pass `-p tests.kernels.backend.without_private_names` to pytest.
@@ -6,7 +6,6 @@ uses too. To run any test this way, pass `-p tests.kernels.backend.without_priva
 
 import contextlib
 import importlib
-from unittest import mock
 
 import torch
 from torch._subclasses import fake_tensor, functional_tensor
@@ -34,8 +33,7 @@ def private_names_removed():
     present = [(owner, name) for owner, names in NAMES.items() for name in names if name in vars(owner)]
     removed = [(owner, name, vars(owner).pop(name)) for owner, name in present]
     try:
-        with mock.patch.object(torch.Tensor, "_make_wrapper_subclass", None):  # an inherited name cannot go
-            yield
+        yield
     finally:
         for owner, name, value in removed:
             setattr(owner, name, value)
