@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from runner.api import job
+from runner.api import job, pickling
 from runner.api.caller import CallersProcess
 from runner.api.result import BenchResult
 from runner.config import cases
@@ -62,17 +62,18 @@ def bench(
     record = sweep.new_record(planned, project, repeats) | kernel_code.entries(dump_code, edited)
     record["allocator"] = allocator.POLICY if isolate else allocator.SYSTEM_POLICY
 
-    with Run.beginning(os.fspath(out)) if out else contextlib.nullcontext() as run:
-        log = run.folder / store.LOG if run else None
-        executor = Supervisor(project, log) if isolate else Worker([(CallersProcess,)], _ceilings())
-        local = sweep.LocalSweep(planned, record, executor, project, run)
-        local.begin({one["device"]["name"] for one in jobs}, edited, lambda: None)
-    try:
-        rows = runs.merged(local.rows())
-    finally:
-        if run:
-            files.write(run, runs.read(run.folder))
-            run.unlock()
+    with pickling.sendable(planned) if isolate else contextlib.nullcontext():
+        with Run.beginning(os.fspath(out)) if out else contextlib.nullcontext() as run:
+            log = run.folder / store.LOG if run else None
+            executor = Supervisor(project, log) if isolate else Worker([(CallersProcess,)], _ceilings())
+            local = sweep.LocalSweep(planned, record, executor, project, run)
+            local.begin({one["device"]["name"] for one in jobs}, edited, lambda: None)
+        try:
+            rows = runs.merged(local.rows())
+        finally:
+            if run:
+                files.write(run, runs.read(run.folder))
+                run.unlock()
     if unused := kernel_code.KernelCode(run, record).unused(rows, local.kernels):
         raise UsageError(unused)
     return BenchResult(rows, planned, local.session.tracebacks)

@@ -56,10 +56,12 @@ class GivenArguments:
 
     def _converted(self, leaf: Any, case: OpCase) -> Any:
         device, dtype = case.device if self.moves else None, case.dtype if self.casts else None
+        if not (device or dtype):
+            return leaf
         if isinstance(leaf, Tensor):
             converted = leaf.to(device, dtype if leaf.is_floating_point() else None)
             return converted.detach().requires_grad_(leaf.requires_grad)
-        return leaf.to(device, dtype) if isinstance(leaf, nn.Module) and (device or dtype) else leaf
+        return leaf.to(device, dtype) if isinstance(leaf, nn.Module) else leaf
 
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
@@ -111,8 +113,9 @@ def _reached(values: Any, depth: int) -> Iterator[Any]:
 
 def _copy(leaf: Any, memo: dict[int, Any]) -> Any:
     if isinstance(leaf, Tensor):
-        copied = copy.deepcopy(leaf.detach(), memo)
-        return (copied.pin_memory() if leaf.is_pinned() else copied).requires_grad_(leaf.requires_grad)
+        copied = copy.deepcopy(leaf.detach(), memo) if is_dense(leaf) else leaf.detach().clone()
+        pinned = is_dense(leaf) and leaf.is_pinned()
+        return (copied.pin_memory() if pinned else copied).requires_grad_(leaf.requires_grad)
     return copy.deepcopy(leaf, memo) if isinstance(leaf, nn.Module | np.ndarray) else leaf
 
 

@@ -24,7 +24,7 @@ def main(flags: list[str], words: list[str], catalog: Catalog) -> int:
         for part in command.parse(words, catalog).parts:
             for job in part.jobs():
                 composer.job(job)  # for its short error messages
-                overrides = [*job, *part.spelt_shape_overrides()]
+                overrides = [*job, *part.shown_shape_overrides()]
                 if given.cfg:
                     hydra.show_cfg(CONFIG_NAME, overrides, given.cfg, given.package, given.resolve)
                 else:

@@ -12,12 +12,12 @@ from runner.cli import say
 from runner.cli.parser import Parser
 from runner.core.errors import UsageError
 from runner.core.rows import Row, compact, key_of
-from runner.report import files, history, markdown, terminal, text
+from runner.report import history, markdown, terminal, text
 from runner.report.grid import Grid
 from runner.report.selection import as_grid
 from runner.results import csv_file, query
 from runner.results.runs import Results, read
-from runner.results.store import Run
+from runner.results.store import HISTORY, REPORT, Run
 
 
 def main(argv: list[str]) -> int:
@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
         _write_page(Path(request.html).expanduser(), rows, runs, request.where)
     elif runs[-1].folder and not request.where:
         try:
-            _write_page(runs[-1].folder / (files.HISTORY if runs[1:] else files.REPORT), rows, runs, ())
+            _write_page(runs[-1].folder / (HISTORY if runs[1:] else REPORT), rows, runs, ())
         except UsageError as error:
             say(f"warning: {error}; --html FILE writes the page elsewhere")
 

@@ -19,6 +19,7 @@ from runner.core.case import Timing
 from runner.core.errors import UsageError, unknown
 
 MOST_JOBS = 10_000
+MOST_SHOWN = 100
 _KEYS = (
     *GROUPS, "variant", "impl", "threads", "seed", "repeats", "out", "only_on", "profile", "dump_code",
     "manual_code",
@@ -41,8 +42,12 @@ class SweepPart:
         choices = ([f"{key}={value}" for value in values] or [key] for key, values in self.axes.items())
         return itertools.product(*choices)
 
-    def spelt_shape_overrides(self) -> list[str]:
-        return [f"++shape_overrides.{name}={_spell(values)}" for name, values in self.shape_overrides.items()]
+    def shown_shape_overrides(self) -> list[str]:
+        """For `--cfg`, with the middle of a long list left out."""
+        return [
+            f"++shape_overrides.{name}={_spell([*its[:3], '...', its[-1]] if its[MOST_SHOWN:] else its)}"
+            for name, its in self.shape_overrides.items()
+        ]
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,7 @@ import logging
 from runner.core.errors import describe
 from runner.results import runs
 from runner.results.runs import Results
-from runner.results.store import Run
-
-REPORT, HISTORY = "report.html", "history.html"
+from runner.results.store import REPORT, Run
 
 
 def write(run: Run, results: Results) -> None:

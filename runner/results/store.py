@@ -19,6 +19,7 @@ from runner.results.migrate import FORMAT_VERSION
 
 OUTPUTS = Path("outputs")
 RECORD, ROWS, LOG, SUMMARY, CSV = "run.json", "rows.jsonl", "worker.log", "summary.json", "results.csv"
+REPORT, HISTORY = "report.html", "history.html"
 TRACES, LAUNCHED = "traces", "launched"  # folders
 
 
@@ -40,12 +41,14 @@ class Run:
             )
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                with contextlib.suppress(FileExistsError):
-                    if not (folder / RECORD).exists():
+                if not (names := set(os.listdir(folder))) & {RECORD, ROWS}:
+                    for name in names & {CSV, SUMMARY, REPORT, LOG}:
+                        raise UsageError(f"a run would overwrite {folder / name}; choose another `out`")
+                    with contextlib.suppress(FileExistsError):
                         (folder / ROWS).touch(exist_ok=False)
                         break
             if out:
-                raise UsageError(f"{out} already holds a run; choose another `out`, or `resume` that one")
+                raise UsageError(f"{out} already holds a run; choose another `out`, or `resume` a sweep")
         return cls(folder)
 
     @classmethod

@@ -9,7 +9,7 @@ from runner.core.outcome import Failure, StepKind
 from runner.worker import inputs
 from runner.worker.arguments import Arguments
 from runner.worker.checking.reference import ReferenceResult
-from runner.worker.impls.binding import bind
+from runner.worker.impls.binding import bind, require_gradient
 from runner.worker.measurement import Measurement, Trial
 from runner.worker.timers import rounds
 from runner.worker.timers.base import TimedCall
@@ -41,6 +41,9 @@ def find_captured_tensors(m: Measurement) -> None:
                 with m.step(kind, trial.index, slow=True):
                     _discover(m, call)
                 m.restore()
+        if m.case.backward and trial.index in m.trials and not m.captured.parameters(trial.impl.call):
+            with m.step(StepKind.IMPL, trial.index):
+                require_gradient(m.arguments.values)
 
 
 def check(m: Measurement) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 import pytest
 import torch
@@ -39,18 +40,17 @@ def test_a_segfault_or_a_hang_costs_one_row(device, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_repeats_take_fresh_workers(tmp_path):
-    def logging(x):
-        (tmp_path / str(os.getpid())).touch()
-        return -x
-
-    rows = runner.bench({"a": logging}, args=torch.ones(1), repeats=2, timing={"iters": 1}).rows
+def test_repeats_take_fresh_workers_which_need_not_find_the_functions_module(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "by_path", module := types.ModuleType("by_path"))
+    module.__file__, module.os = "elsewhere.py", os
+    exec("def logging(x, folder):\n    (folder / str(os.getpid())).touch()\n    return -x", vars(module))
+    rows = runner.bench({"a": module.logging}, (torch.ones(1), tmp_path), repeats=2, timing={"iters": 1}).rows
     assert (rows["repeats"][0], len(list(tmp_path.iterdir()))) == (2, 2)
 
 
 def test_what_cannot_be_sent_to_a_worker_is_named():
     lock = threading.Lock()
-    with pytest.raises(runner.UsageError, match=r"cannot be sent to a worker.*lock"):
+    with pytest.raises(runner.UsageError, match=r"impl a cannot be sent to a worker.*lock"):
         runner.bench({"a": lambda x: lock and x}, args=torch.ones(1), isolate=True)
 
 

@@ -16,7 +16,7 @@ from tests.support.cluster import (
     stored,
     whole,
 )
-from tests.support.command import environment, opsweep, write
+from tests.support.command import environment, opsweep, spawned, write
 
 LOCALLY = [*LOGGED, "hydra/launcher=submitit_local"]
 
@@ -59,7 +59,7 @@ def test_a_mistake_that_only_a_job_can_find_is_reported(tmp_path):
 def test_a_missing_plugin_names_the_extra(tmp_path):
     hidden = write(tmp_path / "hidden", {"hydra_plugins/__init__.py": ""})
     env = {"PYTHONPATH": os.pathsep.join([str(hidden), environment()["PYTHONPATH"]])}
-    outcome = opsweep(tmp_path, *LOGGED, "hydra/launcher=submitit_slurm", env=env)
+    outcome = spawned(tmp_path, *LOGGED, "hydra/launcher=submitit_slurm", env=env)
     outcome.assert_refused("pip install hydra-submitit-launcher", "`slurm` extra")
 
 

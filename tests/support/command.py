@@ -72,11 +72,12 @@ def spawned(folder, *args, env=None, **options):
 
 def opsweep(folder, *args, isolate=False, env=None):
     """Runs the command in this process. Unless it must `isolate` them, its cases are measured here too."""
-    if env:  # libraries read theirs when they are imported
-        return spawned(folder, *args, env=env)
     out, err, loaded = io.StringIO(), io.StringIO(), set(sys.modules)
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(folder):
         folders = []
+        for name, value in {"PYTHONPATH": environment()["PYTHONPATH"], **(env or {})}.items():
+            patch.setenv(name, value)
+        patch.setenv("PYTHONDONTWRITEBYTECODE", "")
 
         def in_this_process(project, log):
             folders.extend(project.config_dirs)
@@ -84,7 +85,7 @@ def opsweep(folder, *args, isolate=False, env=None):
             patch.chdir(project.folder or ".")
             return Worker([(CallersProcess,)], Ceilings(stores=True))
 
-        if not isolate:
+        if not (isolate or env):  # libraries read their variables when they are imported
             patch.setattr(launch, "Supervisor", in_this_process)
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             code = cli.main(list(map(str, args)))

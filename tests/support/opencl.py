@@ -9,6 +9,3 @@ def opencl_device():
         return device_named("opencl")
     except UsageError as error:
         unavailable(str(error))
-
-
-opencl_clock = opencl_device

@@ -6,6 +6,7 @@ import json
 import random
 import threading
 import time
+import types
 
 import numba
 import numpy as np
@@ -412,3 +413,64 @@ def test_the_gpus_memory_statistics_are_left_as_they_were():
     bench({"a": torch.neg}, args=x).assert_ok()
     assert torch.cuda.memory_allocated() == before[0]
     assert torch.cuda.max_memory_allocated() == pytest.approx(before[1], abs=2 << 20)
+
+
+def test_the_float64_reference_leaves_no_float64_in_the_callers_objects():
+    class Remembering(nn.Module):
+        def forward(self, x):
+            self.last, cache.last = x + 0 * self.last, x * 1
+            return self.last
+
+    (module := Remembering()).last, cache = (first := torch.ones(2)), types.SimpleNamespace()
+    seen = []
+    bench({"a": module, "b": lambda x: seen.append(cache.last.dtype) or x}, args=torch.ones(2), impl=["b"])
+    assert module.last is first
+    assert set(seen) == {cache.last.dtype} == {torch.float32}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_modules_tensors_are_found():
+    norm, x = torch.jit.script(nn.BatchNorm1d(4)), torch.randn(8, 4)
+    rows = bench({"eager": nn.BatchNorm1d(4), "scripted": norm}, args=x, backward=True).assert_ok().rows
+    assert not rows["notes"].str.contains("unchecked").any()
+    assert (norm.num_batches_tracked, norm.running_mean.any()) == (0, False)
+
+
+def test_an_object_is_judged_by_its_tensors():
+    def boxed(f):
+        return lambda x: types.SimpleNamespace(layers=[types.SimpleNamespace(keys=f(x), dtype=x.dtype)])
+
+    result = bench({"a": boxed(torch.neg), "b": boxed(torch.abs)}, args=torch.ones(2))
+    assert statuses(result) == {"a": "ok", "b": "wrong"}
+    assert reason(result, "b").startswith("output layers 0 keys[0] is 1")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.Tensor.to_sparse_csr,
+        torch.Tensor.to_mkldnn,
+        lambda x: torch.nested.nested_tensor([x[0], x[1, :2]], layout=torch.jagged),
+        lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
+    ],
+)
+def test_tensors_of_other_layouts_are_arguments_and_results(convert):
+    x = convert(torch.tensor([[1.0, -2, 0], [3, -4, 5]]))
+    assert statuses(bench({"a": torch.relu, "b": torch.clone}, args=x, reference=torch.relu)) == {
+        "a": "ok",
+        "b": "wrong",
+    }
+
+
+def test_backward_without_a_gradient_blames_no_reference():
+    result = bench({"a": torch.neg}, args=torch.ones(1), backward=True)
+    assert reason(result, "a") == "ValueError: `backward` needs an input that requires a gradient"
+
+
+@pytest.mark.parametrize("name", ["results.csv", "summary.json", "report.html", "worker.log"])
+def test_a_file_of_the_users_in_out_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(runner.UsageError, match=f"would overwrite .*{name}"):
+        bench({"a": torch.neg}, args=torch.ones(1), out=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

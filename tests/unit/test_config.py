@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.command import opsweep, quickly, write
+from tests.support.command import opsweep, quickly, spawned, write
 
 OP = "inputs:\n  - size: [rows, cols]\nimpls:\n  eager: torch.neg\n"
 SHAPE = "rows: 2\ngrid:\n  cols: [1000, 3]\n"
@@ -158,6 +158,6 @@ def test_a_mistake_in_a_file_is_one_line_that_names_it(tmp_path, file, content, 
 def test_no_break_spaces_and_an_ascii_locale_do_no_harm(tmp_path):
     write(tmp_path, {"op/mine.yaml": OP.replace(" ", "\xa0") + "description: Zoë"})
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    outcome = opsweep(tmp_path, "--config-dir=.", "op=mine", "--cfg", "job", env=ascii_only)
+    outcome = spawned(tmp_path, "--config-dir=.", "op=mine", "--cfg", "job", env=ascii_only)
     assert "    eager: torch.neg" in outcome.out
     assert "description: Zo?" in outcome.out

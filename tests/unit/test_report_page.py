@@ -11,7 +11,7 @@ from runner.report.page import canvas, document
 from runner.results import runs
 from runner.results.store import Run
 from tests.support import unavailable
-from tests.support.command import opsweep, quickly, write
+from tests.support.command import opsweep, quickly, spawned, write
 from tests.support.stored_runs import AWKWARD, CEILINGS, PROFILE, case, stored
 from tests.support.stored_runs import report as report
 
@@ -223,7 +223,7 @@ def test_drawing_needs_no_home_and_ignores_the_users_plot_settings(tmp_path):
     run = stored(tmp_path / "run", case({"eager": 2, "mine": 1}, {"n": 1}))
     write(tmp_path, {"home": "a file, in which nothing can be made", "matplotlibrc": "text.usetex: True"})
     env = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"), str(tmp_path / "home"))
-    outcome = opsweep(tmp_path, "report", run, env=env | {"MPLCONFIGDIR": "", "MPLBACKEND": "absent"})
+    outcome = spawned(tmp_path, "report", run, env=env | {"MPLCONFIGDIR": "", "MPLBACKEND": "absent"})
     assert outcome.err == f"Page: {run / 'report.html'}\n"
     assert (run / "report.html").read_text().count("<svg") == len(CHARTS)
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import numbers
+from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ def named(value: Any, name: str) -> dict[str, Any]:
         return {k: v for key, inner in value.items() for k, v in named(inner, f"{name} {key}").items()}
     if isinstance(value, list | tuple):
         return named(value[0], name) if len(value) == 1 else named(dict(enumerate(value)), name)
-    return {name: _plain(value)}
+    return (_is_object(value) and dict(_tensors_within(value, name, set()))) or {name: _plain(value)}
 
 
 def poison_output(result: Any) -> None:
@@ -41,10 +43,32 @@ def poison_output(result: Any) -> None:
                 tensor.masked_fill_(tensor != 0, torch.nan if tensor.is_floating_point() else 0)
 
 
+def _is_object(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not (
+        isinstance(value, torch.Tensor | ModuleType) or callable(value)
+    )
+
+
+def _tensors_within(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    """An object, such as a model's cache, is judged by its tensors."""
+    if isinstance(value, torch.Tensor):
+        yield name, _plain(value)
+    elif id(value) not in seen:
+        seen.add(id(value))
+        inner = vars(value) if _is_object(value) else value
+        for key in (
+            inner if isinstance(inner, dict) else range(len(inner)) if isinstance(inner, list | tuple) else ()
+        ):
+            yield from _tensors_within(inner[key], f"{name} {key}", seen)
+
+
 def _plain(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray | np.generic | numbers.Number):
         leaf = torch.from_numpy(np.array(leaf))
     if isinstance(leaf, torch.Tensor):
+        leaf = (
+            leaf.to_padded_tensor(0) if leaf.is_nested else leaf.dequantize() if leaf.is_quantized else leaf
+        )
         return (
             leaf.detach()
             if type(leaf) is torch.Tensor and leaf.layout is torch.strided

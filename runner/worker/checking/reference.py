@@ -107,7 +107,9 @@ class ReferenceResult:
             return bind(self._reference, case, args, self._parameters)()
 
         may_capture = widened and not isinstance(self._reference.function, str)
-        result = self._fetch(captured.in_float64(work, args) if may_capture else work(), case.dtype)
+        result = self._fetch(
+            captured.in_float64(work, args, self._case.dtype) if may_capture else work(), case.dtype
+        )
         # It may be in a buffer that the impls write too.
         return torch_private.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), result)
 

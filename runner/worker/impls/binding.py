@@ -59,16 +59,21 @@ def _wants_arguments(function: Callable[..., Any]) -> bool:
     )
 
 
-def _with_gradients(work: Work, args: tuple[Any, ...], parameters: Parameters, case: OpCase) -> Work:
-    def differentiable(values: Any) -> list[torch.Tensor]:
-        return [
-            leaf for leaf in arguments.leaves(values) if isinstance(leaf, torch.Tensor) and leaf.requires_grad
-        ]
-
-    leaves, upstream = [*differentiable(args), *parameters.values()], list[torch.Tensor]()
-    count = len(leaves) - len(parameters)
-    if not leaves:
+def require_gradient(args: tuple[Any, ...]) -> None:
+    if not _differentiable(args):
         raise ValueError("`backward` needs an input that requires a gradient")
+
+
+def _differentiable(values: Any) -> list[torch.Tensor]:
+    return [
+        leaf for leaf in arguments.leaves(values) if isinstance(leaf, torch.Tensor) and leaf.requires_grad
+    ]
+
+
+def _with_gradients(work: Work, args: tuple[Any, ...], parameters: Parameters, case: OpCase) -> Work:
+    leaves, upstream = [*_differentiable(args), *parameters.values()], list[torch.Tensor]()
+    count = len(leaves) - len(parameters)
+    require_gradient(tuple(leaves))
 
     def named(result: Any, gradients: Any) -> dict[str, Any]:
         own = {"parameters": dict(zip(parameters, gradients[count:], strict=True))} if parameters else {}
@@ -77,7 +82,7 @@ def _with_gradients(work: Work, args: tuple[Any, ...], parameters: Parameters, c
     def forward_and_backward() -> dict[str, Any]:
         result = work()
         outputs = (
-            [result] if isinstance(result, torch.Tensor) and result.requires_grad else differentiable(result)
+            [result] if isinstance(result, torch.Tensor) and result.requires_grad else _differentiable(result)
         )
         if not outputs:
             return named(result, [None] * len(leaves))

@@ -42,6 +42,10 @@ class _Substitution(TorchFunctionMode):
     def resolved(self, values: Any) -> Any:
         return torch_private.tree_map_only(Tensor, self._resolve, values)
 
+    def made(self) -> list[Tensor]:
+        """Those that the call was given or has made, and that still exist."""
+        return list(self._own)
+
     def _resolve(self, tensor: Tensor) -> Tensor:
         self.devices.add(tensor.device)
         if tensor in self._own or not is_dense(tensor):
@@ -57,8 +61,8 @@ class _Substitution(TorchFunctionMode):
                 self._own[leaf] = True
 
 
-def in_float64(work: Work, args: tuple[Any, ...]) -> Any:
-    """Calls `work` on float64 copies of the floats that it has captured."""
+def in_float64(work: Work, args: tuple[Any, ...], dtype: torch.dtype) -> Any:
+    """Calls `work` on float64 copies of the floats that it has captured. `dtype` is the case's."""
 
     def widened(tensor: Tensor) -> Tensor:
         copy = tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
@@ -66,7 +70,15 @@ def in_float64(work: Work, args: tuple[Any, ...]) -> Any:
 
     with torch_private.without_compiling(), _Substitution(args, widened) as substitution:
         result = work()
-    return substitution.resolved(result)
+    result = torch_private.tree_map_only(
+        Tensor, lambda one: one.detach().clone(), substitution.resolved(result)
+    )
+    # What it made and kept, as in a cache, is now in an object of the caller's, who never asked for float64.
+    given = set(map(id, leaves(args)))
+    for tensor in substitution.made():
+        if tensor.dtype == torch.float64 and is_dense(tensor) and id(tensor) not in given:
+            tensor.data = tensor.data.to(dtype)
+    return result
 
 
 class Captured:
@@ -96,8 +108,11 @@ class Captured:
 
         def on_module(module: nn.Module, _: Any) -> None:
             modules.append(module)
-            for name, _ in module.named_buffers(recurse=False):
-                self._keep_attribute(module, name)
+            for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
+                if isinstance(value, Tensor):
+                    self._keep_attribute(module, name)
+            if isinstance(module, torch.jit.ScriptModule):  # its calls of torch do not pass through Python
+                substitution.resolved(list(leaves(module)))
 
         with _watching_modules(on_module), _Substitution(args, on_tensor) as substitution:
             result = None

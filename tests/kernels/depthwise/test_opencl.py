@@ -20,7 +20,7 @@ from tests.kernels.depthwise.support import (
     pairs,
 )
 from tests.kernels.embeddings.support import assert_same, load
-from tests.support.opencl import opencl_clock
+from tests.support.opencl import opencl_device
 
 pytestmark = pytest.mark.xdist_group("opencl")
 PADS = st.integers(0, 4)
@@ -30,7 +30,7 @@ NARROW = [(HALF, "NCHW"), (BFLOAT, "NHWC")]
 
 @pytest.fixture(scope="module")
 def opencl():
-    opencl_clock()
+    opencl_device()
     from ops.depthwise import opencl
 
     return opencl
@@ -38,12 +38,12 @@ def opencl():
 
 @pytest.fixture(scope="module")
 def convolve(opencl):
-    clock = opencl_clock()
+    device = opencl_device()
 
     def run(x, weight, **options):
-        if reason := opencl.why_unfit(clock.queue.device, x.dtype, [x.shape]):
+        if reason := opencl.why_unfit(device.queue.device, x.dtype, [x.shape]):
             pytest.skip(reason)
-        return clock.fetch(opencl.prepared(clock.queue, x, weight, **options)(), x.dtype)
+        return device.fetch(opencl.prepared(device.queue, x, weight, **options)(), x.dtype)
 
     return run
 
