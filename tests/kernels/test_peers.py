@@ -12,7 +12,7 @@ import yaml
 from ops.backend.runtime import fbgemm
 from ops.backend.runtime.peers import load_error
 from tests.support import ROOT
-from tests.support.command import environment, quickly, write
+from tests.support.command import environment, spawned, write
 
 BROKEN = "raise OSError('undefined symbol: _ZN2at6Tensor\\nand many more lines')"
 ADVICE = {"fbgemm_gpu": "needs FBGEMM 1.", "xformers": "xformers==0.0.35", "torchao": "torchao>=0.15,<0.19"}
@@ -85,7 +85,8 @@ def test_the_advice_follows_the_installed_torch(version, cuda, wanted, stand_in,
 def test_the_command_measures_the_others_and_succeeds(tmp_path):
     site = write(tmp_path / "site", {"fbgemm_gpu/__init__.py": BROKEN})
     path = {"PYTHONPATH": f"{site}:{environment()['PYTHONPATH']}"}
-    outcome = quickly(tmp_path, "op=hbc", "dtype=float", "shape=tiny", "variant=plain", env=path)
+    chosen = "dtype=float", "shape=tiny", "variant=plain", "device=cpu", "timing=quick"
+    outcome = spawned(tmp_path, "op=hbc", *chosen, env=path)
     assert outcome.code == 0, outcome.out + outcome.err
     assert [outcome.row(impl)["status"] for impl in ("numba", "torch", "fbgemm")] == ["ok", "ok", "skipped"]
     assert "needs FBGEMM 1." in outcome.row("fbgemm")["reason"]
