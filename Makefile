@@ -111,5 +111,5 @@ $(VENV)/.running: pyproject.toml constraints.txt
 
 # The tests compile every CUDA kernel, with or without a GPU.
 $(VENV)/.testing: $(VENV)/.running
-	$(INSTALL) '.[cuda,opencl,slurm,dev]'
+	$(INSTALL) '.[cuda,opencl,problems,slurm,dev]'
 	touch $@

@@ -9,6 +9,7 @@ baseline: fbgemm
 variants:
   plain:
     reference: ops.calibration.reference.plain
+    fixed: [1, 2]  # the tables of counts
     impls:
       numba:
         call: ops.calibration.histogram_binning_calibration
@@ -18,11 +19,13 @@ variants:
       fbgemm: &fbgemm
         setup: ops.calibration.peers.fbgemm
         skip: ops.calibration.peers.fbgemm_skip
+        probes: false  # it reads bin -1 for a logit so low that its probability is 0
         needs:
           packages: [fbgemm_gpu]
           install: pip install fbgemm-gpu-cpu, or fbgemm-gpu for CUDA
   by_feature:
     reference: ops.calibration.reference.by_feature
+    fixed: [4, 5]
     impls:
       numba:
         call: ops.calibration.histogram_binning_calibration_by_feature
@@ -32,6 +35,7 @@ variants:
       fbgemm: *fbgemm
   generic:
     reference: ops.calibration.reference.generic
+    fixed: [4, 5, 6]  # and the sorted boundaries
     impls:
       numba:
         call: ops.calibration.generic_histogram_binning_calibration_by_feature

@@ -13,6 +13,7 @@ fields:
   all_to_one_only: false
   skip_dequantization: false
   sweep_rules: false
+probes: false  # its tables are packed, and its checks are scaled to the declared values
 inputs: ops.embeddings.merge.bench.inputs
 reference: ops.embeddings.merge.reference.side_by_side
 check: ops.embeddings.merge.bench.check_rival

@@ -2,6 +2,7 @@ description: Making a matrix 2:4 sparse in both directions, and applying its mas
 dtypes: [half]
 needs: {dtypes: [half, bfloat16, float]}
 fields: {rows: 1024, cols: 1024}
+probes: false  # the inputs have no ties, which libraries break differently
 inputs: ops.sparsity.bench.inputs
 bytes: ops.sparsity.bench.bytes_moved
 baseline: xformers

@@ -10,6 +10,7 @@ fields:
   group_size: 128
   layers: 1  # how many such layers a model has; it changes nothing in a case
 inputs: ops.sparsity.linear.bench.inputs
+fixed: [1, 3]  # the weight, and its pruned form
 flops: ops.sparsity.linear.bench.flops
 baseline: dense
 variants:

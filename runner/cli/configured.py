@@ -1,12 +1,13 @@
 """The commands that read YAML: a sweep, `list`, `doctor`, and Hydra's own flags."""
 
-from runner.cli import ON_STORED_RUNS, listing, say
+from runner.cli import ON_STORED_RUNS, check, listing, say
 from runner.cli.parser import Parser
 from runner.config.catalog import Catalog
 from runner.core.errors import UsageError, suggest
 
 USAGE = """\
 usage: python -m runner op=NAME [KEY=VALUE,...] [--config-dir DIR]
+       python -m runner check PROBLEM CANDIDATE... [KEY=VALUE,...] [--format json]
        python -m runner sweep=NAME | list [OP] | doctor | report RUN... | compare OLD NEW | resume RUN
 
 `list` names the ops, and `--help` the keys."""
@@ -19,6 +20,7 @@ def main(argv: list[str]) -> int:
     parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--format", choices=["table", "json"], default="table")
     parser.add_argument("--config-dir", "-cd", action="append", default=[])
     parser.add_argument("--multirun", "-m", "--run", "-r", action="store_true")  # every command is a multirun
     for names in _HYDRA_SWITCHES:
@@ -33,6 +35,8 @@ def main(argv: list[str]) -> int:
         return 2
 
     catalog = Catalog(arguments.config_dir)
+    if words[:1] == ["check"] and not arguments.help:
+        words, catalog = check.as_sweep(words[1:], arguments.config_dir)
     if arguments.help:
         print(listing.help_text(catalog))
         return 0
@@ -45,7 +49,7 @@ def main(argv: list[str]) -> int:
     if words and words[0] in ON_STORED_RUNS:
         raise UsageError(f"{words[0]} must come first, and needs no --config-dir")
     if words and "=" not in words[0] and not words[0].startswith("~"):
-        valid = ["list", "doctor", *ON_STORED_RUNS, *(f"op={op}" for op in catalog.options("op"))]
+        valid = ["check", "list", "doctor", *ON_STORED_RUNS, *(f"op={op}" for op in catalog.options("op"))]
         raise UsageError(f"unknown command '{words[0]}'{suggest(words[0], valid)}")
     if flags:
         from runner.cli import hydra_flags
@@ -54,4 +58,4 @@ def main(argv: list[str]) -> int:
 
     from runner.cli import sweep
 
-    return sweep.main(words, catalog, argv)
+    return sweep.main(words, catalog, argv, arguments.format == "json")

@@ -12,6 +12,7 @@ opsweep checks and times kernels that YAML describes.
   python -m runner op=NAME dtype=half -m       commas sweep: dtype=half,float
   python -m runner sweep=smoke                 a named sweep
   python -m runner --config-dir DIR op=NAME    your own YAML and modules
+  python -m runner check PROBLEM CANDIDATE...  KernelBench or SOL-ExecBench files; --format json
   python -m runner list [OP]                   the ops, or one op's variants, impls and shapes
   python -m runner doctor                      the devices and peers that are here, and what is missing
   python -m runner report RUN...               stored runs as a table and a page; `report --help` has more

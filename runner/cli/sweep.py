@@ -1,6 +1,7 @@
 """A sweep, from its overrides to its table."""
 
 import importlib
+import json
 import signal
 import sys
 from pathlib import Path
@@ -15,20 +16,24 @@ from runner.execution import kernel_code, launch
 from runner.execution.cluster.dispatch import NeverBegan
 from runner.execution.sweep import Sweep
 from runner.report import files
-from runner.results import runs
+from runner.results import candidates, runs
 from runner.results.store import Run
 from runner.system import interrupts
 
 
 @interrupts.on_sigterm()
-def main(words: list[str], catalog: Catalog, argv: list[str]) -> int:
+def main(words: list[str], catalog: Catalog, argv: list[str], as_json: bool) -> int:
     parsed = command.parse(words, catalog)
     if not all("op" in part.axes for part in parsed.parts):
         raise UsageError(f"say which op to measure: {', '.join(f'op={op}' for op in catalog.options('op'))}")
-    return finish(*launch.start(parsed, Composer(catalog), argv, _load_what_shows))
+    if as_json and not all(
+        catalog.read("op", op.strip("'")).get("problem") for one in parsed.parts for op in one.axes["op"]
+    ):
+        raise UsageError("--format json is for problem files; for other ops, use `report RUN --format json`")
+    return finish(*launch.start(parsed, Composer(catalog), argv, _load_what_shows), as_json)
 
 
-def finish(run: Run, sweep: Sweep) -> int:
+def finish(run: Run, sweep: Sweep, as_json: bool = False) -> int:
     """Measures, and shows the rows that are on disk however that ends."""
     unfinished, stop = None, None
     try:
@@ -39,15 +44,13 @@ def finish(run: Run, sweep: Sweep) -> int:
     except (KeyboardInterrupt, UsageError) as error:
         stop = error
 
-    from runner.report import terminal
-
     results = runs.read(run.folder)
     try:
         files.write(run, results)
     except UsageError as error:
         stop = stop or error
     run.unlock()
-    terminal.show(results.rows, terminal.console(sys.stdout))
+    _show(run, results, as_json)
     kept = f"{len(results.rows)} rows are stored; to go on: python -m runner resume {run.name}"
     if isinstance(stop, UsageError):
         raise UsageError(f"{stop}; {kept}")
@@ -73,6 +76,19 @@ def finish(run: Run, sweep: Sweep) -> int:
             raise UsageError(unused)
         say(f"warning: {unused}")  # an impl may have failed before it came to that kernel
     return int(failed)
+
+
+def _show(run: Run, results: runs.Results, as_json: bool) -> None:
+    from runner.report import terminal
+
+    total = candidates.summary(each := candidates.of_run(results))
+    if as_json:
+        print(json.dumps({"run": str(run.folder), "summary": total, "candidates": each}, indent=1))
+        return
+    terminal.show(results.rows, terminal.console(sys.stdout))
+    if each:
+        right, faster = (f"{total[name]:,} ({total[f'share_{name}']:.0%})" for name in ("right", "faster"))
+        print(f"Candidates: {len(each):,}. Right: {right}. Right and faster: {faster}.")
 
 
 def _load_what_shows() -> None:

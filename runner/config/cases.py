@@ -32,6 +32,9 @@ def of_job(job: Config, catalog: Catalog) -> list[Case]:
         if not (device.backend and device.timer):
             raise UsageError(f"the file of device {device.name} needs a `backend` and a `timer`")
         settings = _settings(job, timing, device)
+        # A problem's sizes and candidates are for a GPU, so `auto` means the CPU only where there is none.
+        gpus = (one["name"] for one in devices if op.problem and one["name"] != "cpu")
+        yields_to = tuple(gpus) if device.name == "cpu" else ()
         impls = {
             name: its if job["impl"] else _meant_for(device, its, catalog) for name, its in chosen.items()
         }
@@ -40,7 +43,7 @@ def of_job(job: Config, catalog: Catalog) -> list[Case]:
                 Case(
                     op.name, op.file, v.name, shape, dtype, device, v.inputs, v.backward, v.baseline,
                     impls[v.name], timing, job["seed"], job["repeat"], settings, op.matrix,
-                    job.get("profile", False),
+                    job.get("profile", False), v.fixed, op.problem, yields_to,
                 )
                 for shape in fields
                 for v in variants
@@ -86,7 +89,7 @@ def _meant_for(device: DeviceSpec, impls: tuple[Impl, ...], catalog: Catalog) ->
 def _known_fields(job: Config, op: ops.Op) -> list[str]:
     if op.fields is not None:
         return list(op.fields)
-    written = shapes.written_fields(job["shape"] or {})
+    written = shapes.written_fields(job["shape"] or op.shapes)
     return written + sorted(_used_fields(op.variants)) or list(job["shape_overrides"])
 
 
@@ -109,7 +112,7 @@ def _shapes(job: Config, op: ops.Op, variants: list[ops.Variant]) -> list[shapes
         raise unknown("shape field", name, known, f"{op.file}: matrix")
 
     unique = {}
-    for written, file in shapes.expand(job["shape"] or {}, overrides):
+    for written, file in shapes.expand(job["shape"] or op.shapes, overrides):
         shape = defaults | written
         for name in written.keys() - known:
             raise unknown("shape field", name, known, file)

@@ -16,7 +16,9 @@ FILE = "_file_"
 
 
 class Catalog:
-    def __init__(self, folders: Sequence[str | Path] = ()) -> None:
+    def __init__(self, folders: Sequence[str | Path] = (), problems: dict[str, Config] | None = None) -> None:
+        """`problems` are ops that have no file, by name."""
+        self.problems = problems or {}
         self.folders = tuple(Path(folder).expanduser().resolve() for folder in folders)
         for folder in self.folders:
             _check_folder(folder)
@@ -29,6 +31,11 @@ class Catalog:
             found: dict[str, Path] = {}
             for folder in (BUILT_IN, *reversed(self.folders)):
                 found |= _yaml_files(folder / group)
+            for name, op in self.problems.items():
+                if group == "op":
+                    found[name] = Path(op["problem"])
+                    self._documents[found[name]] = Document(op, None)
+                found = {} if group == f"shape/{name}" else found
             self._groups[group] = dict(sorted(found.items()))
         return self._groups[group]
 
@@ -57,7 +64,7 @@ class Catalog:
             check_keys(content.keys() - {"defaults"}, SCHEMAS[group].__annotations__, str(path))
             return {key: whole_number(value) for key, value in content.items()} | {"name": name}
         if group == "op":
-            return {"name": name} | content | {FILE: str(path)}
+            return {"name": name} | _with_its_problem(content, path) | {FILE: str(path)}
         return content | {FILE: str(path)} if group.startswith("shape/") else content
 
     def resolve(self, group: str, typed: str) -> str:
@@ -72,6 +79,17 @@ class Catalog:
         if found := names.get(typed.lower().removeprefix("torch.")):
             return found
         raise unknown(group, typed, options if group == "op" else names)
+
+
+def _with_its_problem(op: Config, path: Path) -> Config:
+    if not op.get("problem"):
+        return op
+    from runner.config import problems  # it is slow to import
+
+    try:
+        return problems.expanded(op, path.parent.parent)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") if path.suffix in (".yaml", ".yml") else error from None
 
 
 def _yaml_files(folder: Path) -> dict[str, Path]:

@@ -35,8 +35,8 @@ class Composer:
         Plugins.instance().register(CatalogSource)
         ConfigStore.instance().store(name="schema", node=Job)
         search_path = create_config_search_path(None)
-        folders = json.dumps([str(folder) for folder in catalog.folders])
-        search_path.prepend("opsweep", f"{CatalogSource.scheme()}://{folders}", SearchPathQuery("schema"))
+        path = json.dumps([list(map(str, catalog.folders)), catalog.problems])
+        search_path.prepend("opsweep", f"{CatalogSource.scheme()}://{path}", SearchPathQuery("schema"))
         self.hydra = Hydra("opsweep", ConfigLoaderImpl(search_path))
 
     def config(self, overrides: Sequence[str]) -> DictConfig:

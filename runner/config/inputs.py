@@ -10,10 +10,14 @@ from runner.core.errors import UsageError, unknown
 
 DISTRIBUTIONS = ("normal", "uniform", "lognormal", "zeros", "ones")
 _EXACT_DTYPES = ("int64", "int32", "int16", "int8", "uint8", "bool")
-_EXACT_ALIASES = {"long": "int64", "int": "int32", "short": "int16"}
+_FLOAT8_DTYPES = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_ALIASES = {"long": "int64", "int": "int32", "short": "int16"} | dict.fromkeys(
+    ("fp8", "e4m3"), "float8_e4m3fn"
+)
+_ALIASES["e5m2"] = "float8_e5m2"
 _KEYS = {
-    "size": ("size", "dtype", "distribution", "mean", "std", "range", "strides", "requires_grad"),
-    "file": ("file", "key", "dtype", "requires_grad"),
+    "size": ("size", "dtype", "distribution", "mean", "std", "range", "strides", "requires_grad", "fixed"),
+    "file": ("file", "key", "dtype", "requires_grad", "fixed"),
     "value": ("value",),
     "field": ("field",),
 }
@@ -37,8 +41,9 @@ def parse(entry: Any, where: str, op_file: Path, catalog: Catalog) -> Any:
     entry = dict(entry)
     if "dtype" in entry:
         entry["dtype"] = _dtype(str(entry["dtype"]), where, catalog)
-    if not isinstance(entry.get("requires_grad", False), bool):
-        raise UsageError(f"{where}: requires_grad must be true or false")
+    for key in ("requires_grad", "fixed"):
+        if not isinstance(entry.get(key, False), bool):
+            raise UsageError(f"{where}: {key} must be true or false")
     if kind == "file":
         entry["file"] = str(_find(str(entry["file"]), where, op_file))
     if kind == "size":
@@ -111,12 +116,14 @@ def _check_drawn(entry: dict[str, Any], where: str) -> None:
 
 def _dtype(typed: str, where: str, catalog: Catalog) -> str:
     name = typed.lower().removeprefix("torch.")
-    if (name := _EXACT_ALIASES.get(name, name)) in _EXACT_DTYPES:
+    if (name := _ALIASES.get(name, name)) in (*_EXACT_DTYPES, *_FLOAT8_DTYPES):
         return name
     try:
         return str(catalog.read("dtype", typed)["torch"])
     except UsageError:
-        raise unknown("dtype", typed, [*catalog.options("dtype"), *_EXACT_DTYPES], where) from None
+        raise unknown(
+            "dtype", typed, [*catalog.options("dtype"), *_EXACT_DTYPES, *_FLOAT8_DTYPES], where
+        ) from None
 
 
 def _find(name: str, where: str, op_file: Path) -> Path:

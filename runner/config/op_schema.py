@@ -1,5 +1,6 @@
 """The keys of an op file, at each of its three levels. docs/op-file.md explains them."""
 
+import math
 import re
 from typing import Annotated, Any
 
@@ -7,7 +8,6 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Str
 from typing_extensions import TypedDict
 
 from runner.config.schema import as_list, check_keys
-from runner.core.case import Amount
 
 _PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 
@@ -22,6 +22,29 @@ def _count_or_function(value: Any) -> Any:
     if type(value) in (int, float) and not value >= 0:
         raise ValueError("a count must not be negative")
     return value if type(value) in (int, float) else _function(value)
+
+
+def _tolerance(given: Any) -> Any:
+    """One number, or one for each output: in a list, or by its name. None stands for the default."""
+    each = dict(enumerate(given)) if isinstance(given, list | tuple) else given
+    for value in each.values() if isinstance(each, dict) else [each]:
+        if value is not None and not (type(value) in (int, float) and 0 <= value < math.inf):
+            raise ValueError(f"expected a number, 0 or more, not {value!r:.80}")
+    return (
+        {str(key): value for key, value in each.items() if value is not None}
+        if isinstance(each, dict)
+        else each
+    )
+
+
+def _needs_a_problem(given: Any) -> None:
+    raise ValueError("they need a `problem` to be judged against")
+
+
+def _backward(given: Any) -> Any:
+    if not isinstance(given, bool) and given != "only":
+        raise ValueError(f"expected true, false or only, not {given!r:.80}")
+    return given
 
 
 def _level(keys: Any) -> Any:
@@ -59,7 +82,8 @@ def _two_fields(names: list[str]) -> list[str]:
 _Listed = BeforeValidator(as_list)
 _Function = Annotated[Any, PlainValidator(_function)]
 _Count = Annotated[Any, PlainValidator(_count_or_function)]
-_Tolerance = Annotated[Amount, Field(strict=True)]
+_Tolerance = Annotated[Any, PlainValidator(_tolerance)]
+_Positions = Annotated[tuple[Annotated[int, Field(ge=0, strict=True)], ...], _Listed]
 _Devices: Any = _options("device")
 _Dtypes: Any = _options("dtype")
 
@@ -93,7 +117,9 @@ class ImplKeys(TypedDict, total=False):
     skip: _Function
     default: StrictBool
     yardstick: StrictBool
-    inplace: Annotated[tuple[Annotated[int, Field(ge=0, strict=True)], ...], _Listed]
+    inplace: _Positions
+    probes: StrictBool
+    random: StrictBool
     description: str
 
 
@@ -105,7 +131,9 @@ _Impl: Any = Annotated[
 class VariantKeys(ImplKeys, total=False):
     inputs: Annotated[Any, PlainValidator(lambda given: given if type(given) is list else _function(given))]
     impls: dict[str, _Impl]
-    backward: StrictBool
+    backward: Annotated[Any, PlainValidator(_backward)]
+    fixed: _Positions
+    float64: StrictBool
     baseline: str
 
 
@@ -117,6 +145,9 @@ class OpKeys(VariantKeys, total=False):
     dtypes: _Dtypes
     fields: dict[str, Any]
     variants: dict[str, _Variant]
+    problem: str
+    candidates: Annotated[Any, PlainValidator(_needs_a_problem)]
+    shapes: dict[str, Any]
     matrix: Annotated[list[str], AfterValidator(_two_fields)]
 
 

@@ -16,7 +16,19 @@ from runner.core.case import Call, Impl, Needs
 from runner.core.errors import UsageError, unknown
 
 # The keys that an `Impl` takes as they are.
-_PLAIN = ("inplace", "rtol", "atol", "check", "bytes", "flops", "metrics", "skip", "yardstick")
+_PLAIN = (
+    "inplace",
+    "rtol",
+    "atol",
+    "check",
+    "bytes",
+    "flops",
+    "metrics",
+    "skip",
+    "yardstick",
+    "probes",
+    "random",
+)
 # An inner level that has a key on the left drops the outer level's keys on the right.
 _REPLACES = {"call": ["setup"], "setup": ["call"], "rtol": ["check"], "atol": ["check"]}
 
@@ -25,7 +37,8 @@ _REPLACES = {"call": ["setup"], "setup": ["call"], "rtol": ["check"], "atol": ["
 class Variant:
     name: str
     inputs: Any
-    backward: bool
+    backward: Any
+    fixed: tuple[int, ...]
     baseline: str
     default: bool
     impls: tuple[Impl, ...]
@@ -41,6 +54,8 @@ class Op:
     fields: dict[str, Any] | None  # every shape field with its default, if the op declares them
     variants: tuple[Variant, ...]
     matrix: tuple[str, ...]  # the two shape fields over which its rows are shown, if any
+    problem: str | None
+    shapes: Config  # what stands for its default shape file, if it has none
 
 
 def parse(config: Config, catalog: Catalog) -> Op:
@@ -58,7 +73,17 @@ def parse(config: Config, catalog: Catalog) -> Op:
     except UsageError as error:
         raise UsageError(f"{file}: {error}") from None
     dtypes, matrix = top.get("dtypes") or ("float",), tuple(top.get("matrix", ()))
-    return Op(top["name"], file, top.get("description", ""), dtypes, top.get("fields"), variants, matrix)
+    return Op(
+        top["name"],
+        file,
+        top.get("description", ""),
+        dtypes,
+        top.get("fields"),
+        variants,
+        matrix,
+        top.get("problem"),
+        top.get("shapes", {}),
+    )
 
 
 def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) -> Variant:
@@ -78,16 +103,19 @@ def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) 
         at = f"{where * ('impls' in own)}impls.{impl}"
         if "call" not in merged and "setup" not in merged:
             raise UsageError(f"{at} needs `call` or `setup`")
-        for position in merged.get("inplace", ()):
-            if isinstance(arguments, Sized) and not isinstance(arguments, str) and position >= len(arguments):
-                raise UsageError(f"{at}: `inplace` counts from 0, and there is no argument {position}")
+        for key in (
+            ("inplace", "fixed") if isinstance(arguments, Sized) and not isinstance(arguments, str) else ()
+        ):
+            for position in merged.get(key, ()):
+                if position >= len(arguments):
+                    raise UsageError(f"{at}: `{key}` counts from 0, and there is no argument {position}")
     if own.get("baseline", next(iter(levels))) not in levels:
         raise unknown("baseline", own["baseline"], levels, where.rstrip("."))
     baseline = level["baseline"] if level.get("baseline") in levels else next(iter(levels))
 
     # A reference takes the kwargs of the level that names it, not those that tune one impl.
     shared = _reference(level) or dataclasses.replace(
-        _calls(levels[baseline])[0], compile=None, in_float64=True
+        _calls(levels[baseline])[0], compile=None, is_baseline=True, in_float64=level.get("float64", True)
     )
     impls: list[Impl] = []
     for impl, merged in levels.items():
@@ -96,7 +124,9 @@ def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) 
         impls += [Impl(impl, call, reference, Needs(**merged["needs"]), **keys) for call in _calls(merged)]
     by_default = frozenset(impl for impl, inner in level["impls"].items() if inner.get("default", True))
     backward, default = level.get("backward", False), own.get("default", True)
-    return Variant(name, arguments, backward, baseline, default, tuple(impls), by_default)
+    return Variant(
+        name, arguments, backward, level.get("fixed", ()), baseline, default, tuple(impls), by_default
+    )
 
 
 def _reference(level: Config) -> Call | None:

@@ -17,11 +17,11 @@ from runner.core.errors import UsageError
 
 
 class CatalogSource(ConfigSource):
-    """Its path is the catalog's folders, as JSON, so that they travel with a launcher's jobs."""
+    """Its path is what the catalog is made from, as JSON, so that it travels with a launcher's jobs."""
 
     def __init__(self, provider: str, path: str) -> None:
         super().__init__(provider=provider, path=path)
-        self._catalog = Catalog(json.loads(self.path))
+        self._catalog = Catalog(*json.loads(self.path))
 
     @staticmethod
     def scheme() -> str:

@@ -1,14 +1,17 @@
 """A case: some impls, their inputs, and how to check and time them. Every way into the runner makes these."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import Gt, Interval
 
 Function = str | Callable[..., Any]  # a dotted path is one way to name a callable
+PerOutput = float | dict[str, float] | None  # one for all outputs, or one for each by its name
 Amount = Annotated[float, Interval(ge=0, lt=math.inf)]
+
+PROBLEM_BASELINE = "reference"  # the name of a problem file's own code among its impls
 
 
 @dataclass
@@ -68,7 +71,8 @@ class Call:
     params: dict[str, Any] = field(default_factory=dict)
     setup: bool = False  # `function` returns what is to be called
     compile: dict[str, Any] | None = None  # torch.compile's options
-    in_float64: bool = False  # a baseline that stands in for a missing reference
+    is_baseline: bool = False  # that stands in for a missing reference
+    in_float64: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,14 +92,16 @@ class Impl:
     reference: Call  # impls that share a reference share this object, and it is run once for them all
     needs: Needs = Needs()
     inplace: tuple[int, ...] = ()
-    rtol: float | None = None
-    atol: float | None = None
+    rtol: PerOutput = None
+    atol: PerOutput = None
     check: Function | None = None
     bytes: Function | float | None = None
     flops: Function | float | None = None
     metrics: Function | None = None
     skip: Function | None = None
     yardstick: bool = False
+    probes: bool = True
+    random: bool = False  # it draws from a generator of its own
 
     @property
     def label(self) -> str:
@@ -117,7 +123,7 @@ class Case:
     dtype: Dtype
     device: DeviceSpec
     inputs: Function | list[Any]
-    backward: bool
+    backward: bool | Literal["only"]
     baseline: str
     impls: tuple[Impl, ...]
     timing: Timing
@@ -126,12 +132,18 @@ class Case:
     settings: dict[str, Any]  # threads, cache mode and whatever else tells this case's rows from another's
     matrix: tuple[str, ...] = ()
     profile: bool = False
+    fixed: tuple[int, ...] = ()  # the positions of the arguments that probes leave alone
+    problem: str | None = None
+    yields_to: tuple[str, ...] = ()  # it is left out where one of these devices is present
     switches: dict[str, Any] = field(default_factory=dict)  # torch's, where a Python caller has set them
 
     @property
     def label(self) -> str:
         fields = (f"{name}={value}" for name, value in self.shape.items())
         return " ".join([self.op, self.variant, self.dtype.name, *fields])
+
+    def runs_on(self, present: Collection[str]) -> bool:
+        return self.device.name in present and not any(name in present for name in self.yields_to)
 
 
 def name_of(function: Function) -> str:

@@ -11,8 +11,9 @@ class StepKind(enum.IntEnum):
     HARNESS = 0
     INPUTS = 1
     REFERENCE = 2
-    IMPL = 3
-    JUDGE = 4  # an impl's result is being compared and counted
+    PROBE = 3  # a reference on a probe, which need not be in its domain
+    IMPL = 4
+    JUDGE = 5  # an impl's result is being compared and counted
 
 
 @dataclass(frozen=True)

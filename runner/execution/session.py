@@ -38,7 +38,7 @@ class Session:
     def missing(self, cases: Iterable[Case]) -> Iterator[Case]:
         """The cases that can be measured here and lack a row."""
         for case in cases:
-            if case.device.name in self.hardware and not self._stored.issuperset(keys_of(case)):
+            if case.runs_on(self.hardware) and not self._stored.issuperset(keys_of(case)):
                 yield case
 
     def measure(self, case: Case) -> list[Row]:
@@ -79,6 +79,9 @@ class Session:
             return sorted({*range(len(case.impls))} - failed - {one.index for one in finished.timed})
 
         while waiting := pending():
+            if any(isinstance(event, Mark) and event.value == blame.UNPROBED for event in events):
+                unprobed = tuple(dataclasses.replace(impl, probes=False) for impl in case.impls)
+                case = dataclasses.replace(case, impls=unprobed)
             try:
                 finished = self.executor.ask(MEASURE, case, waiting, self._observers, listen=events.append)
             except WorkerLost as lost:

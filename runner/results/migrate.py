@@ -22,9 +22,13 @@ def to_current(record: Record, version: int) -> Record:
 
 
 def _from_1(record: Record) -> None:
-    """A device named one `clock`, where it now names a `backend` and a `timer`."""
+    """A device named one `clock`, where it now names a `backend` and a `timer`.
+
+    No op had marked its structured inputs, so the rest of such a run is checked without probes, as it began.
+    """
     for job in record.get("jobs", ()):
         record["own_ops"] = None
+        job["op"]["probes"] = False
         if classes := _CLOCKS.get(job["device"].pop("clock", None)):
             job["device"]["backend"] = f"runner.worker.devices.{classes[0]}"
             job["device"]["timer"] = f"runner.worker.timers.{classes[1]}"

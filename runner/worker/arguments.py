@@ -1,6 +1,7 @@
 """A case's arguments, with a saved copy by which changes to them are found and undone."""
 
 import copy
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -8,27 +9,55 @@ import numpy as np
 import torch
 
 from runner.worker import torch_private
+from runner.worker.checking.guards import ArgumentZones
+
+_PLAIN = (torch.Tensor, np.ndarray, torch.dtype, torch.device, int, float, complex, str, type(None))
 
 
 class Arguments:
     """All impls share one set of tensors, so that none gains from luckier addresses."""
 
-    def __init__(self, values: tuple[Any, ...]) -> None:
+    def __init__(self, values: tuple[Any, ...], guarded: bool = False) -> None:
         self.values = values
-        self._held = [[Snapshot(leaf) for leaf in leaves(value) if is_dense(leaf)] for value in values]
+        placed = [
+            (position, leaf) for position, value in enumerate(values * guarded) for leaf in leaves(value)
+        ]
+        tensors = (pair for pair in placed if isinstance(pair[1], torch.Tensor) and is_dense(pair[1]))
+        # An object of another kind may hold a tensor's address.
+        self.guards = ArgumentZones(tensors, may_move=all(isinstance(leaf, _PLAIN) for _, leaf in placed))
+        self._save()
 
-    def copy(self, widen: bool = False) -> tuple[Any, ...]:
-        """Independent arguments with the same values and strides, or with floats as float64 if `widen`."""
-        copied: tuple[Any, ...] = torch_private.tree_map(lambda leaf: _copy(leaf, widen), self.values)
+    @property
+    def most_elements(self) -> int:
+        return max((tensor.numel() for tensor in self._tensors()), default=0)
+
+    def resaved(self) -> "Arguments":
+        """The same tensors and guard zones, with the values that they hold now as the originals."""
+        twin = copy.copy(self)
+        twin._save()
+        return twin
+
+    def originals(self, widen: bool = False) -> tuple[Any, ...]:
+        """Independent arguments as these were before anything changed them. `widen` makes floats float64."""
+        copied: tuple[Any, ...] = torch_private.tree_map(lambda leaf: _copy(leaf, widen), tuple(self.values))
+        for ours, value in zip(self._held, copied, strict=True):
+            for held, twin in zip(ours, dense_tensors(value), strict=False):
+                if held.changed() and twin.shape == held.view.shape:
+                    writable(twin).copy_(writable(held.original()))
         return copied
 
-    def originals(self) -> tuple[Any, ...]:
-        """A copy of the arguments as they were before anything changed them."""
-        copied = Arguments(self.copy())
-        for ours, theirs in zip(self._held, copied._held, strict=True):
-            for held, twin in zip(ours, theirs, strict=True):
-                twin.bytes.copy_(held.saved)
-        return copied.values
+    def differing(self, copies: tuple[Any, ...]) -> list[int]:
+        """The positions at which what `originals` gave has changed since."""
+
+        def differs(held: Snapshot, twin: torch.Tensor) -> bool:
+            return twin.shape != held.view.shape or not torch.equal(
+                _bits(twin.to(held.view.dtype)), _bits(held.original())
+            )
+
+        pairs = enumerate(zip(self._held, copies, strict=True))
+        return [
+            position for position, (held, value) in pairs if any(map(differs, held, dense_tensors(value)))
+        ]
 
     def changed(self) -> list[int]:
         return [position for position, held in enumerate(self._held) if any(one.changed() for one in held)]
@@ -38,37 +67,62 @@ class Arguments:
             for held in self._held[position]:
                 held.restore()
 
+    def put_back(self) -> None:
+        """Restores all after new values were written, and lets whatever watches their versions see that."""
+        for held in itertools.chain(*self._held):
+            held.restore()
+            torch.autograd.graph.increment_version(held.view)
+
     def overwritten_by(self, fresh: tuple[Any, ...]) -> "Arguments":
         """Writes `fresh` into the same tensors wherever it fits, to expose whatever remembers an address."""
-        (old, layout), (new, fresh_layout) = (
-            torch_private.tree_flatten(self.values),
-            torch_private.tree_flatten(fresh),
+        (old, layout), (new, fresh_layout) = map(
+            torch_private.tree_flatten, (tuple(self.values), tuple(fresh))
         )
         if layout != fresh_layout:
-            return Arguments(fresh)
+            return Arguments(fresh, guarded=True)
         for index, (kept, drawn) in enumerate(zip(old, new, strict=True)):
             if is_dense(kept) and type(kept) is type(drawn) and _form(kept) == _form(drawn):
                 _memory(kept).copy_(_memory(drawn))
                 new[index] = kept
-        return Arguments(torch_private.tree_unflatten(new, layout))
+        twin = copy.copy(self)
+        twin.values = torch_private.tree_unflatten(new, layout)
+        twin._save()
+        return twin
 
     def scale_floats(self, factor: float) -> None:
         """In place, and once where two tensors overlap."""
-        for held in (held for argument in self._held for held in argument):
+        for held in itertools.chain(*self._held):
             if (dtype := held.view.dtype).is_floating_point or dtype.is_complex:
                 wide = torch.float32 if dtype.itemsize == 1 else dtype  # 8-bit floats have no arithmetic
                 held.bytes.view(dtype).copy_(held.saved.view(dtype).to(wide) * factor)
 
     def same_as(self, other: "Arguments") -> bool:
         """Whether the two began with the same bytes in all their tensors."""
-        ours, theirs = ([held.saved for argument in one._held for held in argument] for one in (self, other))
+        ours, theirs = ([held.saved for held in itertools.chain(*one._held)] for one in (self, other))
         return len(ours) == len(theirs) and all(map(torch.equal, ours, theirs))
 
-    def tensors(self) -> Iterator[torch.Tensor]:
-        return (held.view for argument in self._held for held in argument)
-
     def float_dtypes(self) -> set[torch.dtype]:
-        return {tensor.dtype for tensor in self.tensors() if tensor.is_floating_point()}
+        return {tensor.dtype for tensor in self._tensors() if tensor.is_floating_point()}
+
+    def _save(self) -> None:
+        self._held = [[Snapshot(leaf) for leaf in leaves(value) if is_dense(leaf)] for value in self.values]
+
+    def _tensors(self) -> Iterator[torch.Tensor]:
+        return (held.view for held in itertools.chain(*self._held))
+
+
+def dense_tensors(values: Any) -> list[torch.Tensor]:
+    """The tensors and arrays within `values`, as tensors that share their memory."""
+    return [torch.as_tensor(leaf).detach() for leaf in leaves(values) if is_dense(leaf)]
+
+
+def writable(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, or its memory if its elements overlap."""
+    return (
+        _memory(tensor)
+        if extent(tensor.shape, tensor.stride()) < tensor.numel() or 0 in tensor.stride()
+        else tensor
+    )
 
 
 def leaves(values: Any) -> Iterator[Any]:
@@ -93,8 +147,12 @@ class Snapshot:
 
     def __init__(self, leaf: Any) -> None:
         self._leaf, self.view = leaf, torch.as_tensor(leaf).detach()
-        self.bytes = _memory(leaf).view(torch.uint8)
+        # Restoring through `data` leaves the version alone, so a graph that has saved the tensor stays valid.
+        self.bytes = _memory(leaf).data.view(torch.uint8)
         self.saved = self.bytes.clone()
+
+    def original(self) -> torch.Tensor:
+        return self.saved.view(self.view.dtype).as_strided(self.view.shape, self.view.stride())
 
     def changed(self) -> bool:
         return self._reshaped() or not torch.equal(self.bytes, self.saved)
@@ -114,6 +172,12 @@ def is_dense(leaf: Any) -> bool:
         return leaf.dtype.kind in "biufc" and min(leaf.strides, default=0) >= 0
     plain = type(leaf) in (torch.Tensor, torch.nn.Parameter)
     return plain and leaf.layout is torch.strided and not leaf.is_quantized and not leaf.is_nested
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Equal wherever the bytes are, NaN included."""
+    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return real.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.element_size()])
 
 
 def _form(leaf: Any) -> tuple[Any, ...]:

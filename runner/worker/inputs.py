@@ -1,7 +1,6 @@
 """Makes a case's arguments from the op's `inputs`."""
 
 import pickle
-import random
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 from runner.core.errors import UsageError, describe, suggest
+from runner.worker import randomness
 from runner.worker.arguments import extent
 from runner.worker.impls.lookup import find
 from runner.worker.op_case import OpCase
@@ -19,11 +19,7 @@ FRESH_SCALE = 0.75
 
 
 def make(inputs: Any, case: OpCase, fresh: bool) -> tuple[Any, ...]:
-    random.seed(case.seed)
-    np.random.seed(case.seed % 2**32)
-    torch.default_generator.manual_seed(case.seed)
-    if case.device.type == "cuda":
-        torch.cuda.manual_seed(case.seed)
+    randomness.seed(case)
     if not isinstance(inputs, list):
         made = find(inputs)(case)
         return tuple(made) if isinstance(made, tuple | list) else (made,)
@@ -68,29 +64,54 @@ def _argument(entry: Any, case: OpCase, fresh: bool) -> Any:
     else:
         tensor = read_file(entry)
         if tensor.is_floating_point() and dtype.is_floating_point and fresh:
-            tensor = tensor * FRESH_SCALE
-        tensor = tensor.to(
-            case.device, dtype if tensor.is_floating_point() or "dtype" in entry else tensor.dtype
-        )
+            tensor = tensor.double() * FRESH_SCALE
+        dtype = dtype if tensor.is_floating_point() or "dtype" in entry else tensor.dtype
+        tensor = to_dtype(tensor, dtype).to(case.device, copy=True)  # a copy can be given a guard zone
     return tensor.requires_grad_(entry.get("requires_grad", False))
 
 
-def _draw(entry: dict[str, Any], case: OpCase, dtype: torch.dtype) -> torch.Tensor:
-    def numbers(key: str, default: list[int]) -> list[Any]:
-        return [case.shape[n] if isinstance(n, str) else n for n in entry.get(key, default)]
+def range_of(entry: dict[str, Any], case: OpCase) -> tuple[Any, Any]:
+    low, high = _numbers(entry.get("range", [0, 2 if entry.get("dtype") == "bool" else 1]), case)
+    return low, high
 
-    size, strides = numbers("size", []), numbers("strides", [])
+
+def cast_within(values: torch.Tensor, low: float, high: float, dtype: torch.dtype) -> torch.Tensor:
+    """Rounding must not carry a value out of its range."""
+    steps = torch.linspace(low, high, 4097, dtype=torch.float64, device="cpu").to(dtype).double()
+    if not len(inside := steps[(steps >= low) & (steps < high)]):
+        return values.to(dtype)
+    rounded = values.to(dtype).to(values.dtype)
+    rounded.masked_fill_(rounded < low, float(inside[0])).masked_fill_(rounded >= high, float(inside[-1]))
+    return rounded.to(dtype)
+
+
+def _numbers(written: list[Any], case: OpCase) -> list[Any]:
+    return [case.shape[n] if isinstance(n, str) else n for n in written]
+
+
+def _draw(entry: dict[str, Any], case: OpCase, dtype: torch.dtype) -> torch.Tensor:
+    """Floats are drawn in float32 at least: `uniform_` in bfloat16 gives one exact zero in 500."""
+    size, strides = _numbers(entry["size"], case), _numbers(entry.get("strides", []), case)
+    drawn_as = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
     # Strides may leave gaps or overlap, so the values are drawn for the memory beneath them.
-    tensor = torch.empty([extent(size, strides)] if strides else size, dtype=dtype, device=case.device)
+    tensor = torch.empty([extent(size, strides)] if strides else size, dtype=drawn_as, device=case.device)
     match entry["distribution"]:
         case "normal":
             tensor.normal_(entry.get("mean", 0), entry.get("std", 1))
         case "lognormal":
             tensor.log_normal_(entry.get("mean", 0), entry.get("std", 1))
         case "uniform" if dtype.is_floating_point:
-            tensor.uniform_(*numbers("range", [0, 1]))
+            tensor = cast_within(tensor.uniform_(*range_of(entry, case)), *range_of(entry, case), dtype)
         case "uniform":
-            tensor.random_(*numbers("range", [0, 2]))
+            tensor.random_(*range_of(entry, case))
         case constant:
             tensor.fill_(constant == "ones")
+    tensor = to_dtype(tensor, dtype)
     return tensor.as_strided(size, strides).detach() if strides else tensor
+
+
+def to_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """An 8-bit float that overflows is NaN, so those saturate."""
+    if dtype.is_floating_point and dtype.itemsize == 1 and tensor.dtype != dtype:
+        tensor = tensor.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return tensor.to(dtype)

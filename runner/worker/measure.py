@@ -27,7 +27,9 @@ def measure(worker: Worker, case: Case, pending: list[int], extra: Sequence[Obse
             stack.enter_context(m.device.in_use())
             stack.callback(m.release)
             if any(trial.impl.call.compile is not None for trial in m.each()):
-                stack.enter_context(torch_private.many_recompiles())
+                stack.enter_context(torch_private.compiling_for_benchmarks())
+            if case.backward == "only":
+                stack.enter_context(torch_private.reusable_backward())
             for phase in (*PHASES, _finish):
                 if m.trials:
                     phase(m)

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from runner.core import blame
-from runner.core.case import Case, Function, Impl
+from runner.core.case import Call, Case, Function, Impl
 from runner.core.errors import describe
-from runner.core.outcome import Failure, Finished, StepKind, Timed
+from runner.core.outcome import Failure, Finished, Mark, StepKind, Timed
 from runner.worker.arguments import Arguments
 from runner.worker.checking.closeness import Mismatch
-from runner.worker.checking.reference import ReferenceResult
+from runner.worker.checking.reference import Reference
+from runner.worker.impls.binding import Backward
 from runner.worker.impls.captured import Captured
 from runner.worker.impls.lookup import find
 from runner.worker.op_case import OpCase
@@ -45,6 +46,7 @@ class Trial:
     impl: Impl
     timed: Timed
     call: TimedCall | None = None  # once it is bound to the arguments
+    is_telling: bool = False  # whether any check could have told it from a wrong one
 
     @property
     def bound(self) -> TimedCall:
@@ -76,7 +78,8 @@ class Measurement:
         self.op_case = OpCase.of(case, self.device.torch_device, self.device.queue)
         self.trials = {index: Trial(index, case.impls[index], Timed(index)) for index in pending}
         self.arguments, self.captured = Arguments(()), Captured()
-        self.references: dict[int, ReferenceResult] = {}  # for these arguments, by the id of the `Call`
+        self.inputs_varied = False  # whether any check had other values than the first
+        self._references: dict[int, Reference] = {}  # by the id of the `Call`
         self.finished = Finished()
 
     def each(self) -> Iterator[Trial]:
@@ -93,19 +96,37 @@ class Measurement:
             return function
         return find(function)(dataclasses.replace(self.op_case, params=self.op_case.fill(impl.call.params)))
 
+    def reference_of(self, trial: Trial) -> Reference:
+        if id(call := trial.impl.reference) not in self._references:
+            is_problem = bool(self.case.problem)  # whose author never promised that it runs in float64
+            self._references[id(call)] = Reference(call, self.backward_of(call), self.device, is_problem)
+        return self._references[id(call)]
+
+    def backward_of(self, call: Call) -> Backward | None:
+        return (
+            Backward(self.captured.parameters(call), self.case.backward == "only")
+            if self.case.backward
+            else None
+        )
+
+    def may_change(self, trial: Trial) -> tuple[int, ...]:
+        """The positions of the arguments that the impl may write."""
+        return (*trial.impl.inplace, *self.reference_of(trial).stateful)
+
     def restore(self) -> None:
         self.arguments.restore(range(len(self.arguments.values)))
         self.captured.restore()
 
     def release(self) -> None:
         """Lets go of the case's memory."""
-        self.arguments, self.captured, self.references = Arguments(()), Captured(), {}
+        self.arguments, self.captured, self._references = Arguments(()), Captured(), {}
         for trial in self.each():
             trial.call = None
 
-    def fail(self, *failures: Failure) -> None:
+    def fail(self, *failures: Failure | Mark) -> None:
         for failure in failures:
-            del self.trials[failure.index]
+            if isinstance(failure, Failure):
+                del self.trials[failure.index]
             self._worker.send(failure)
 
     @contextlib.contextmanager

@@ -32,12 +32,15 @@ class OpCase:
     seed: int
     threads: int
     queue: Any = None  # on a device that torch cannot reach, where an impl queues its work
+    problem: str | None = None  # the path of the file or folder that the op names as its `problem`
     params: dict[str, Any] = field(default_factory=dict)  # the impl's, where the function serves one impl
 
     @classmethod
     def of(cls, case: Case, device: torch.device, queue: Any) -> "OpCase":
         dtype, threads = getattr(torch, case.dtype.torch), case.settings["threads"]
-        return cls(case.op, case.variant, Fields(case.shape), dtype, device, case.seed, threads, queue)
+        return cls(
+            case.op, case.variant, Fields(case.shape), dtype, device, case.seed, threads, queue, case.problem
+        )
 
     def fill(self, value: Any) -> Any:
         """Replaces each `{field: NAME}` within `value` by that field of the shape."""

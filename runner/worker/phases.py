@@ -1,18 +1,20 @@
 """The phases of a case: make the inputs, check each impl, time those that are right, check again."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
 
 from runner.core.case import Call
 from runner.core.outcome import Failure, StepKind
-from runner.worker import inputs
+from runner.worker import inputs, torch_private
 from runner.worker.arguments import Arguments
-from runner.worker.checking.reference import ReferenceResult
+from runner.worker.checking import guards
+from runner.worker.checking.probes import PROBES, Probes
+from runner.worker.checks import bind_for_timing, check_each, remembers_its_inputs
 from runner.worker.impls.binding import bind, require_gradient
-from runner.worker.measurement import Measurement, Trial
+from runner.worker.measurement import Measurement
 from runner.worker.timers import rounds
-from runner.worker.timers.base import TimedCall
 
 # Far from any seed that a user would also try.
 FRESH_SEED = 1_000_003
@@ -28,27 +30,60 @@ def skip(m: Measurement) -> None:
 
 def make_inputs(m: Measurement) -> None:
     with m.step(StepKind.INPUTS):
-        m.arguments = Arguments(inputs.make(m.case.inputs, m.op_case, fresh=False))
+        m.arguments = Arguments(inputs.make(m.case.inputs, m.op_case, fresh=False), guarded=True)
 
 
-def find_captured_tensors(m: Measurement) -> None:
-    """Only a function that was given as an object has any that are someone else's."""
-    seen: set[int] = set()
+def check_bounds(m: Measurement) -> None:
+    """Each impl's first call, since one that overruns an unguarded tensor may corrupt the heap."""
     for trial in m.each():
-        for kind, call in ((StepKind.REFERENCE, trial.impl.reference), (StepKind.IMPL, trial.impl.call)):
-            if not isinstance(call.function, str) and id(call) not in seen and trial.index in m.trials:
-                seen.add(id(call))
-                with m.step(kind, trial.index, slow=True):
-                    _discover(m, call)
-                m.restore()
-        if m.case.backward and trial.index in m.trials and not m.captured.parameters(trial.impl.call):
-            with m.step(StepKind.IMPL, trial.index):
+        with m.step(StepKind.IMPL, trial.index, slow=True), torch_private.without_compiling():
+            work = functools.partial(_bind_and_run, m, call := trial.impl.call)
+            with guards.guarding_allocations():
+                result = _discover(m, call, work) if _may_capture(call) else _quietly(work)
+                m.device.synchronize()
+            del result
+            m.arguments.guards.check()
+            if m.case.backward and not m.captured.parameters(call):
                 require_gradient(m.arguments.values)
+        m.restore()
+
+
+def find_what_references_capture(m: Measurement) -> None:
+    for trial in m.each():
+        if _may_capture(reference := trial.impl.reference) and not m.captured.knows(reference):
+            with m.step(StepKind.REFERENCE, trial.index, slow=True):
+                _discover(m, reference, functools.partial(_bind_and_run, m, reference))
+            m.restore()
 
 
 def check(m: Measurement) -> None:
+    check_each(m, list(m.each()))
+
+
+def check_on_probes(m: Measurement) -> None:
+    declared, probes = m.arguments, None
+    if any(trial.impl.probes for trial in m.each()):
+        with m.step(StepKind.INPUTS):
+            probes = Probes(m.case, m.op_case, declared.values)
+    if not probes:
+        return
+    for name in PROBES:
+        for positive in (False, True):  # where the reference cannot take negative values, it may take these
+            if trials := [trial for trial in m.each() if trial.impl.probes]:
+                with m.step(StepKind.INPUTS):
+                    m.arguments = declared  # which frees the last probe's copy
+                    probes.write(name, positive)
+                    m.arguments, m.inputs_varied = declared.resaved(), True
+                if m.trials and check_each(m, trials, f"on fresh inputs from the probe `{name}`, ", name):
+                    break
+    m.arguments = declared
+    declared.put_back()
     for trial in m.each():
-        _check(m, trial, "")
+        if trial.impl.probes and remembers_its_inputs(m, trial):
+            with m.step(StepKind.IMPL, trial.index, slow=True):
+                trial.call = None
+                trial.call = bind_for_timing(m, trial)
+            m.restore()
 
 
 def time(m: Measurement) -> None:
@@ -57,7 +92,7 @@ def time(m: Measurement) -> None:
         with m.step(StepKind.IMPL, trial.index, slow=True):
             rounds.warm_up(trial.bound, m.timer, timing)
             trial.timed.notes += m.timer.prepare(trial.bound)
-        m.arguments.restore(trial.impl.inplace)
+            trial.bound.reset()
 
     def turn(index: int) -> tuple[float, float] | None:
         with m.step(StepKind.IMPL, index):
@@ -67,88 +102,78 @@ def time(m: Measurement) -> None:
         return None
 
     m.note(*rounds.take_turns([trial.timed for trial in m.each()], turn, timing), *m.device.warnings())
-    if set(m.arguments.changed()).difference(*(trial.impl.inplace for trial in m.each())):
+    if set(m.arguments.changed()).difference(*map(m.may_change, m.each())):
         m.note("an impl changed the inputs while they were being timed")
     m.restore()
 
 
-def check_what_was_set_up(m: Measurement) -> None:
+def check_what_was_timed(m: Measurement) -> None:
     """The next phase runs each `setup` anew, which would hide what its callable has come to remember."""
-    for trial in m.each():
-        if trial.impl.call.setup:
-            _check(m, trial, "after timing, ")
+    check_each(
+        m, [trial for trial in m.each() if remembers_its_inputs(m, trial)], "after timing, ", keep=True
+    )
 
 
 def check_on_fresh_inputs(m: Measurement) -> None:
-    m.references.clear()
     with m.step(StepKind.INPUTS):
         m.op_case = dataclasses.replace(m.op_case, seed=m.op_case.seed + FRESH_SEED)
         old = m.arguments
         m.arguments = old.overwritten_by(inputs.make(m.case.inputs, m.op_case, fresh=True))
         if m.arguments.same_as(old):
             m.note("the second check had the same inputs, so a cached result could pass")
+        else:
+            m.inputs_varied = True
         del old
+    check_each(m, list(m.each()), "on fresh inputs after timing, ")
+
+
+def note_what_the_checks_could_not_tell(m: Measurement) -> None:
     for trial in m.each():
-        trial.call = None
-        _check(m, trial, "on fresh inputs after timing, ")
-    m.references.clear()
+        reference = m.reference_of(trial)
+        trial.timed.notes += reference.notes
+        if m.inputs_varied and not reference.varies:
+            trial.timed.notes.append(
+                "the reference's result does not depend on its inputs, so a constant passes"
+            )
+        elif not trial.is_telling:
+            trial.timed.notes.append("the result is mostly rounding error, so the check says little")
 
 
 PHASES: tuple[Callable[[Measurement], None], ...] = (
     skip,
     make_inputs,
-    find_captured_tensors,
+    check_bounds,
+    find_what_references_capture,
     check,
+    check_on_probes,
     time,
-    check_what_was_set_up,
+    check_what_was_timed,
     check_on_fresh_inputs,
+    note_what_the_checks_could_not_tell,
 )
 
 
-def _discover(m: Measurement, call: Call) -> None:
-    args, eager = m.arguments.values, dataclasses.replace(call, compile=None)
-    devices = m.captured.discover(call, lambda: bind(eager, m.op_case, args)(), args)
+def _may_capture(call: Call) -> bool:
+    """Only a function that was given as an object has tensors that are someone else's."""
+    return not isinstance(call.function, str)
+
+
+def _bind_and_run(m: Measurement, call: Call) -> object:
+    eager = dataclasses.replace(call, compile=None)
+    takes_gradients = m.case.backward and not _may_capture(call)
+    return bind(eager, m.op_case, m.arguments.values, m.backward_of(call) if takes_gradients else None)()
+
+
+def _quietly(work: Callable[[], object]) -> object:
+    with contextlib.suppress(Exception):  # the check will meet it again
+        return work()
+    return None
+
+
+def _discover(m: Measurement, call: Call, work: Callable[[], object]) -> object:
+    result, devices = m.captured.discover(call, functools.partial(_quietly, work), m.arguments.values)
     gpus = {device for device in devices if device.type not in ("cpu", "meta")}
     if gpus and m.op_case.device not in gpus:  # the timer would not wait for that work
         used = min(map(str, gpus))
         raise ValueError(f"it works on {used}, and the case is timed on {m.case.device.name}; pass `device`")
-
-
-def _check(m: Measurement, trial: Trial, when: str) -> None:
-    reference = trial.impl.reference
-    if id(reference) not in m.references:
-        with m.step(StepKind.REFERENCE, trial.index, slow=True):
-            parameters = m.captured.parameters(reference) if m.case.backward else None
-            m.references[id(reference)] = ReferenceResult(
-                reference, m.op_case, m.arguments, parameters, m.device.fetch
-            )
-            m.device.synchronize()
-        m.captured.restore()
-    if trial.index in m.trials:
-        with m.step(StepKind.IMPL, trial.index, slow=True, when=when):
-            trial.call = trial.call or _bind(m, trial)
-            with m.device.poisoned_memory():
-                result = trial.call.work()
-    if trial.index in m.trials:
-        with m.step(StepKind.JUDGE, trial.index, when=when):
-            try:
-                fetched = m.device.fetch(result, m.op_case.dtype)
-                m.references[id(reference)].verify(trial.impl, fetched, trial.timed)
-                for observer in m.observers:
-                    observer.on_right_result(m, trial, fetched)
-            finally:
-                m.device.poison_output(result)
-    m.restore()
-
-
-def _bind(m: Measurement, trial: Trial) -> TimedCall:
-    impl = trial.impl
-    parameters = m.captured.parameters(impl.call) if m.case.backward else None
-    work = bind(impl.call, m.op_case, m.arguments.values, parameters)
-    m.timer.admit(work)
-    if m.case.settings.get("cuda_graph"):
-        work = m.timer.as_graph(work)
-        # A kernel that escaped the capture has run once, and left the right answer.
-        m.device.poison_output(work())
-        m.restore()
-    return TimedCall(work, functools.partial(m.arguments.restore, impl.inplace) if impl.inplace else None)
+    return result

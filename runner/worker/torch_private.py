@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -55,9 +55,50 @@ def without_compiling() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if loaded else contextlib.nullcontext()
 
 
-def many_recompiles() -> AbstractContextManager[Any]:
-    with contextlib.suppress(AttributeError):
-        if torch._dynamo.config.recompile_limit < _RECOMPILES:
-            patched: AbstractContextManager[Any] = torch._dynamo.config.patch(recompile_limit=_RECOMPILES)
-            return patched
+@contextlib.contextmanager
+def compiling_for_benchmarks() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError):
+            stack.enter_context(torch._dynamo.config.patch(recompile_limit=_RECOMPILES))
+        yield
+
+
+def reusable_backward() -> AbstractContextManager[Any]:
+    """A compiled backward pass may otherwise overwrite what the forward pass saved, and so run only once."""
+    with contextlib.suppress(KeyError, AttributeError):
+        patched: AbstractContextManager[Any] = sys.modules["torch._functorch.config"].patch(
+            donated_buffer=False
+        )
+        return patched
     return contextlib.nullcontext()
+
+
+def watching_operators(
+    on_operator: Callable[[str, Callable[[], Any], Any], Any],
+) -> AbstractContextManager[Any]:
+    """Has `on_operator(name, run, arguments)` run each of torch's own operators, also for C++ code."""
+    try:
+        from torch.utils._python_dispatch import TorchDispatchMode
+    except ImportError:
+        return contextlib.nullcontext()
+
+    class Watching(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # or torch imports its compiler, which takes a second
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
+            if func.namespace == "aten":
+                return on_operator(func.__name__, lambda: func(*args, **kwargs), (args, kwargs))
+            tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+            if types or not tensors:
+                return func(*args, **kwargs)
+            # A custom operator's own kernel, with this mode back on to see what it allocates.
+            key = "CUDA" if any(tensor.is_cuda for tensor in tensors) else "CPU"
+            with self:
+                return func.redispatch(
+                    torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)), *args, **kwargs
+                )
+
+    return Watching()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.command import quickly
+from tests.support.command import quickly, write
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +63,13 @@ def test_cuda_faults_are_named(sweep, device):
     assert "another stream" in sweep.row("strays")["notes"]
     assert "stream" not in sweep.row("also_right")["notes"]
     assert "waits" not in sweep.row("also_right")["notes"]
+
+
+def test_a_reference_that_crashes_on_a_probe_costs_the_probes_and_no_row(tmp_path):
+    module = "import os\ndef root(x):\n    return x.sqrt() if x.min() >= 0 else os.abort()"
+    op = "inputs: [{size: [9], distribution: uniform}]\nimpls: {mine: roots.root}"
+    outcome = quickly(
+        write(tmp_path, {"op/root.yaml": op, "roots.py": module}), "op=root", config=tmp_path, isolate=True
+    )
+    outcome.assert_all_ok()
+    assert "crashed on a probe" in outcome.row("mine")["notes"]

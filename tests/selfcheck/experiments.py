@@ -16,9 +16,11 @@ import pandas as pd
 import psutil
 
 import runner
+from tests.selfcheck import mutants
 
 CONF = Path(__file__).with_name("conf")
 ROOT = CONF.parents[2]
+COMPILED_PROBLEMS = 20
 SLOWED = " ".join(
     f"op.variants.{variant}.impls.numba.call=null +op.variants.{variant}.impls.numba.setup=workloads.slower"
     for variant in ("plain", "by_feature", "generic")
@@ -37,6 +39,7 @@ class Bench:
     device: str
     folder: Path
     jobs: int  # runs of `make regress` at once
+    problems: Path | None  # a folder of KernelBench problems
 
     @property
     def on_gpu(self) -> bool:
@@ -156,7 +159,46 @@ def regress(bench: Bench) -> Iterator[Finding]:
     yield Finding("25% slower fails 9 times in 10", f"{failed} of 10 ({detail})", failed >= 9)
 
 
-EXPERIMENTS = {one.__name__: one for one in (twins, more_work, spin, profiler, throughput, regress)}
+def problems(bench: Bench) -> Iterator[Finding]:
+    """A `faults.json` beside the problems may say which of the wrong candidates each one can show."""
+    if not bench.problems:
+        return
+    listed = bench.problems / "faults.json"
+    faults = json.loads(listed.read_bytes()) if listed.exists() else {}
+    suite, files = bench.folder / "suite", sorted(bench.problems.glob("*.py"))
+    (suite / "op").mkdir(parents=True)
+    for file in files:
+        mutants.write(file, suite / file.stem, [*mutants.RIGHT, *faults.get(file.stem, mutants.WRONG)])
+        op = {"problem": str(file.absolute()), "candidates": f"{file.stem}/*.py"}
+        (suite / "op" / f"{file.stem}.yaml").write_text(json.dumps(op))
+
+    def judged(name: str, chosen: list[Path], *overrides: str) -> pd.DataFrame:
+        ops = f"op={','.join(file.stem for file in chosen)}"
+        command = bench.command(name, f"--config-dir={suite}", ops, "timing=quick", *overrides)
+        subprocess.run(command, cwd=ROOT, capture_output=True)
+        return runner.load(bench.folder / name)
+
+    for dtype, share in (("float", 0), ("bfloat16", 0.03)):
+        start = time.monotonic()
+        rows = judged(f"problems_{dtype}", files, f"dtype={dtype}")
+        seconds, is_ok = time.monotonic() - start, rows["status"] == "ok"
+        right, wrong = is_ok[rows["impl"].isin(mutants.RIGHT)], is_ok[rows["impl"].isin(mutants.WRONG)]
+        refused = f"{(~right).sum()} of {len(right)}"
+        yield Finding(f"no right candidate is refused in {dtype}", refused, bool(right.all()))
+        passed = f"{wrong.sum()} of {len(wrong)}"
+        yield Finding(f"at most {share:.0%} of the wrong ones pass in {dtype}", passed, wrong.mean() <= share)
+        yield Finding(
+            f"{len(files)} problems take under 2 minutes in {dtype}", f"{seconds:.0f} s", seconds < 120
+        )
+    if bench.on_gpu:
+        some = files[:: max(1, len(files) // COMPILED_PROBLEMS)]
+        is_ok = judged("problems_compiled", some, "dtype=float,half", "impl=compiled")["status"] == "ok"
+        yield Finding(
+            "torch.compile passes in float and half", f"{is_ok.sum()} of {len(is_ok)}", bool(is_ok.all())
+        )
+
+
+EXPERIMENTS = {one.__name__: one for one in (twins, more_work, spin, profiler, throughput, regress, problems)}
 
 
 def _truth(rows: pd.DataFrame, name: str = "true_us") -> "pd.Series[float]":

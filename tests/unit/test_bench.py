@@ -368,7 +368,7 @@ def test_assert_faster_needs_the_whole_interval_above_the_ratio(scripted):
         (None, {"timing": {"iter": 3}}, "did you mean 'iters'"),
         (None, {"timing": {"iters": 0}}, "timing.iters should be greater than 0"),
         (None, {"threads": 0}, "threads must be"),
-        (None, {"rtol": -1}, "rtol should be greater than or equal to 0"),
+        (None, {"rtol": -1}, "rtol: expected a number, 0 or more"),
         (None, {"dtype": "hlaf"}, "did you mean 'half'"),
         (None, {"device": "rocm"}, "not built for ROCm"),
         (None, {"inputs": [{"size": [1]}]}, "not both"),

@@ -92,8 +92,11 @@ def test_a_yardstick_never_wins_and_cudnns_switches_last_for_one_case(tmp_path):
     module = """
         import time, torch
 
+        seen = set()
+
         def slow(case, x):
-            assert torch.backends.cudnn.benchmark == (case.seed > 1000)  # set only when made again
+            assert torch.backends.cudnn.benchmark == (case.dtype in seen)  # set only when made again
+            seen.add(case.dtype)
             torch.backends.cudnn.benchmark = True
             return lambda: time.sleep(0.001) or x.clone()
     """

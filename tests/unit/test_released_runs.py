@@ -81,7 +81,10 @@ def test_the_gpu_devices_of_format_1_become_todays(tmp_path):
         "rocm": "rocm_clock.RocmClock",
         "opencl": "opencl_clock.OpenClClock",
     }
-    jobs = [{"device": {"name": name, "clock": f"runner.worker.{clock}"}} for name, clock in clocks.items()]
+    jobs = [
+        {"op": {}, "device": {"name": name, "clock": f"runner.worker.{clock}"}}
+        for name, clock in clocks.items()
+    ]
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "jobs": jobs}))
     for job in Run(tmp_path).record()["jobs"]:
         assert job["device"].items() <= Catalog().read("device", job["device"]["name"]).items()

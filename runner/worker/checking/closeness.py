@@ -1,21 +1,29 @@
-"""Whether one tensor is close enough to the right one."""
+"""Whether one tensor is close enough to the right one. docs/checking.md gives the rule and its reasons."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 # Four units in the last place for the 16-bit formats. The wider ones also allow for sums of thousands of
 # terms in any order, which the 16-bit formats do in float32.
-RTOL = {torch.bfloat16: 4 * 2.0**-7, torch.float16: 4 * 2.0**-10, torch.float32: 3e-5, torch.float64: 1e-12}
+RTOL = {torch.bfloat16: 2.0**-5, torch.float16: 2.0**-8, torch.float32: 3e-5, torch.float64: 1e-12}
+# How far all of a 16-bit result may lean one way: two roundings of a factor in bfloat16.
+BIAS = 2.0**-7
 # Elements compared at once, which bounds the memory for their float64 copies.
 CHUNK = 1 << 22
 # The scale of an output is judged from this many of its elements.
 SAMPLE = 1 << 16
 # Masks such as -1e4 and -1e9 say nothing about the size of the values beside them.
 MASK_BELOW = -9900.0
-# How far a few huge elements may lift the scale above the median, and a row's scale above the output's.
-MOST_OVER_MEDIAN, MOST_ROW_FACTOR = 1000, 16
+# How far a few huge elements may lift the scale above the median.
+MOST_OVER_MEDIAN = 1000
+# An impl's errors may be this many times as large as natural ones, and this many times as common.
+LARGER, COMMONER, A_FEW = 4, 4, 8
+# Errors are counted in bins, two to each power of two, over the whole range of float64.
+_ORIGIN, _BINS = 2150, 4200
 
 
 class Mismatch(Exception):
@@ -24,90 +32,133 @@ class Mismatch(Exception):
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element may be off by `atol + rtol * |expected|`.
-
-    With a `scale`, `atol` is at least `rtol` times that, or times the scale of the element's row if larger.
-    """
+    """An element may be off by `atol + rtol * |expected|`, and all together by the share `bias`."""
 
     rtol: float
     atol: float
-    scale: float = 0.0
+    bias: float = math.inf
 
 
-def default_rtol(dtype: torch.dtype, terms: float) -> float:
+@dataclass
+class Errors:
+    """How one tensor differs from the right one."""
+
+    largest: float = 0.0
+    beyond: int = 0  # how many elements are out of tolerance
+    worst: float = 0.0  # by how much the worst is
+    worst_at: int = 0
+    counts: Tensor = field(default_factory=lambda: torch.zeros(_BINS, dtype=torch.int64, device="cpu"))
+    # Sums over the finite elements.
+    outward: float = 0.0  # of the errors away from zero
+    upward: float = 0.0
+    squares: float = 0.0
+    size: float = 0.0  # of the expected magnitudes
+    size_squares: float = 0.0
+
+    def at_least(self) -> Tensor:
+        """For each bin, how many elements are out of tolerance by that much or more."""
+        return self.counts.flip(0).cumsum(0).flip(0)
+
+
+def default_rtol(dtype: torch.dtype, terms: float = 1) -> float:
     """A long sum's error grows with the root of `terms`, the input elements for each output element."""
     accumulator = torch.float64 if dtype == torch.float64 else torch.float32
     return max(RTOL.get(dtype, torch.finfo(dtype).eps), 2 * torch.finfo(accumulator).eps * math.sqrt(terms))
 
 
-def scales_of(want: torch.Tensor) -> tuple[float, float]:
-    """The typical magnitude and the mean one, of the elements that are finite and neither zero nor a mask."""
+def scale_of(want: Tensor) -> float:
+    """The typical magnitude of the elements that are finite, and neither zero nor a mask."""
     flat = want.flatten()
     if len(flat) > SAMPLE:
         flat = flat[torch.arange(SAMPLE, device=flat.device) * 2_654_435_761 % len(flat)]
-    sizes = _magnitudes(flat.double())
-    if not len(sizes := sizes[sizes > 0]):
-        return 0.0, 0.0
-    mean = float(sizes.mean())
-    return min(mean, MOST_OVER_MEDIAN * float(sizes.median())), mean
+    values = flat.double().nan_to_num(0, 0, 0)
+    if len(values := values[values != 0]) and (lowest := float(values.min())) < MASK_BELOW:
+        values = others if len(others := values[values >= 0.99 * lowest]) else values
+    sizes = values.abs_()
+    return min(float(sizes.mean()), MOST_OVER_MEDIAN * float(sizes.median())) if len(sizes) else 0.0
 
 
-def excess(got: torch.Tensor, want: torch.Tensor, rtol: float) -> float:
-    """The least `atol` with which the finite elements of `got` would pass."""
-    pairs = zip(got.flatten().split(CHUNK), want.flatten().split(CHUNK), strict=True)
-    over = (
-        (a.double() - b).abs_().sub_(b.abs(), alpha=rtol).nan_to_num_(0, 0, 0) for a, b in pairs if len(a)
-    )
-    return max([0.0, *(float(chunk.max()) for chunk in over)])
-
-
-def largest_error(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance) -> float:
-    """Raises `Mismatch` about the element that is furthest out of tolerance, if any is."""
-    width = got.shape[-1] if got.ndim > 1 and 0 < got.shape[-1] <= CHUNK else 1
-    step = CHUNK // width * width
-    largest, wrong, worst, worst_at, limit = 0.0, 0, -1.0, 0, 0.0
-    got_flat, want_flat = got.flatten(), want.flatten()
-    for start in range(0, got.numel(), step):
-        ours, theirs = got_flat[start : start + step], want_flat[start : start + step]
-        # Rounding the right value is right too, also where that overflows or underflows.
-        same = (ours == theirs.to(ours.dtype)) | (ours.isnan() & theirs.isnan())
+def errors_of(got: Tensor, want: Tensor, rtol: float, atol: float) -> Errors:
+    found, got_flat, want_flat = Errors(), got.flatten(), want.flatten()
+    for start in range(0, got.numel(), CHUNK):
+        ours, theirs = got_flat[start : start + CHUNK], want_flat[start : start + CHUNK]
         exact = theirs.double()
-        error = (ours.double() - exact).abs_()
-        allowed = _allowed(exact.view(-1, width), tolerance).flatten()
-        bad = ~same if tolerance == Tolerance(0, 0) else ~(same | (error <= allowed))
-        largest = max(largest, float(error.nan_to_num(0, 0).max()))
-        if bad.any():
-            wrong += int(bad.sum())
-            times = (error / allowed.clamp(min=1e-300)).nan_to_num_(math.inf, math.inf).masked_fill_(~bad, -1)
-            if float(times[at := int(times.argmax())]) > worst:
-                worst, worst_at, limit = float(times[at]), start + at, float(allowed[at])
-    if not wrong:
-        return largest
+        signed = ours.double() - exact
+        error, sizes = signed.abs(), exact.abs().nan_to_num_(0, 0)
+        excess = torch.sub(error, sizes, alpha=rtol).sub_(atol)
+        signed.nan_to_num_(0, 0, 0)
+        sums = (
+            signed.dot(exact.sign().nan_to_num_(0)),
+            signed.sum(),
+            signed.dot(signed),
+            sizes.sum(),
+            sizes.dot(sizes),
+        )
+        most, largest, *totals = torch.stack([excess.max(), signed.abs().max(), *sums]).tolist()
+        found.largest = max(found.largest, largest)
+        for name, total in zip(("outward", "upward", "squares", "size", "size_squares"), totals, strict=True):
+            setattr(found, name, getattr(found, name) + total)
+        if most <= 0 and (rtol or atol):
+            continue
 
-    index = [int(i) for i in torch.unravel_index(torch.tensor(worst_at), got.shape)] if got.ndim else ""
-    value, expected = (_show(flat[worst_at].item()) for flat in (got_flat, want_flat))
-    raise Mismatch(
-        f"{name}{index} is {value}, expected {expected} with tolerance {limit:.3g} "
-        f"(rtol {tolerance.rtol:.3g}); {wrong:,} of {got.numel():,} elements are wrong"
+        # Rounding the right value is right too, also where that overflows or underflows.
+        rounded = theirs.to(ours.dtype)
+        ours, rounded = (ours.float(), rounded.float()) if ours.element_size() == 1 else (ours, rounded)
+        bad = ~((ours == rounded) | (ours.isnan() & theirs.isnan()) | ((excess <= 0) & bool(rtol or atol)))
+        if count := int(bad.sum()):
+            excess.nan_to_num_(math.inf, math.inf).masked_fill_(~bad, -1)
+            bins = excess[bad].log2_().mul_(2).floor_().add_(_ORIGIN).clamp_(0, _BINS - 1)
+            found.counts += bins.long().bincount(minlength=_BINS).cpu()
+            worst = float(excess[at := int(excess.argmax())])
+            if worst > found.worst or not found.beyond:
+                found.worst, found.worst_at = worst, start + at
+            found.beyond += count
+    return found
+
+
+def compare(
+    name: str, got: Tensor, want: Tensor, tolerance: Tolerance, natural: Callable[[], Sequence[Errors]]
+) -> tuple[float, bool]:
+    """Returns the largest error, and whether the result stands out from its natural errors.
+
+    Those are the errors of some right answers, and are asked for only if the tolerance alone is not enough.
+    """
+    errors = errors_of(got, want, tolerance.rtol, tolerance.atol)
+    if not errors.beyond and not _leans(errors, tolerance.bias, ()):
+        return errors.largest, True
+
+    samples, is_float = natural(), got.is_floating_point()
+    usual = torch.stack([one.at_least() for one in (Errors(), *samples)]).amax(0)
+    if is_float:
+        shift = round(2 * math.log2(LARGER))
+        usual = torch.cat([usual[:1].expand(shift), usual[:-shift]])
+    if errors.counts[-1] or (errors.at_least() > COMMONER * usual + A_FEW * (usual > 0)).any():
+        raise Mismatch(_describe(name, got, want, tolerance, errors))
+    if _leans(errors, tolerance.bias, samples):
+        lean = errors.outward / errors.size
+        raise Mismatch(f"{name} is {abs(lean):.1%} too {'large' if lean > 0 else 'small'} on average")
+    if samples and not is_float:  # rounding down, or towards zero, is off by one in many places too
+        for total in ("outward", "upward"):
+            allowed = LARGER * (math.sqrt(errors.squares) + max(abs(getattr(one, total)) for one in samples))
+            if abs(getattr(errors, total)) > allowed:
+                raise Mismatch(f"{_describe(name, got, want, tolerance, errors)}, mostly in one direction")
+    return errors.largest, all(LARGER**2 * one.squares < errors.size_squares for one in samples)
+
+
+def _leans(errors: Errors, bias: float, samples: Sequence[Errors]) -> bool:
+    """The errors of a few elements need not cancel, and nor need natural ones."""
+    natural = (3 * max(abs(one.outward), math.sqrt(one.squares)) for one in samples)
+    allowed = bias * (errors.size + math.sqrt(errors.size_squares) / 2) + max(natural, default=0)
+    return errors.size > 0 and abs(errors.outward) > allowed
+
+
+def _describe(name: str, got: Tensor, want: Tensor, tolerance: Tolerance, errors: Errors) -> str:
+    at = errors.worst_at
+    index = [int(i) for i in torch.unravel_index(torch.tensor(at), got.shape)] if got.ndim else ""
+    value, expected = (tensor.flatten()[at].item() for tensor in (got, want))
+    limit = tolerance.atol + tolerance.rtol * (abs(expected) if math.isfinite(expected) else 0)
+    shown = [f"{one:.9g}" if isinstance(one, float) else one for one in (value, expected)]
+    return (
+        f"{name}{index} is {shown[0]}, expected {shown[1]} with tolerance {limit:.3g} "
+        f"(rtol {tolerance.rtol:.3g}); {errors.beyond:,} of {got.numel():,} elements are wrong"
     )
-
-
-def _allowed(rows: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
-    relative, scale = rows.abs().mul_(tolerance.rtol).nan_to_num_(0, 0), tolerance.scale
-    if not scale or rows.shape[1] == 1:
-        return relative.add_(max(tolerance.atol, tolerance.rtol * scale))
-    row_scales = _magnitudes(rows).mean(1, keepdim=True).clamp_(scale, MOST_ROW_FACTOR * scale)
-    return relative.add_(row_scales.mul_(tolerance.rtol).clamp_(min=tolerance.atol))
-
-
-def _magnitudes(values: torch.Tensor) -> torch.Tensor:
-    finite = values.nan_to_num(0, 0, 0)
-    if finite.numel() and (lowest := float(finite.min())) < MASK_BELOW:
-        masked = finite < 0.99 * lowest
-        if finite.masked_fill(masked, 0).any():
-            finite.masked_fill_(masked, 0)
-    return finite.abs_()
-
-
-def _show(value: float) -> str:
-    return f"{value:.9g}" if isinstance(value, float) else str(value)

@@ -1,8 +1,9 @@
 """The leaves of a result, by name."""
 
 import contextlib
+import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,16 +15,38 @@ from runner.worker import torch_private
 PARAMETER = "gradient of "
 
 
-def of_result(result: Any, backward: bool) -> dict[str, Any]:
-    if not backward:
-        return named(result, "output")
-    gradients = {f"gradient {i}": gradient for i, gradient in enumerate(result["gradients"])}
-    gradients |= {PARAMETER + name: gradient for name, gradient in result.get("parameters", {}).items()}
-    return named(result["result"], "output") | {name: _plain(value) for name, value in gradients.items()}
+def of_call(result: Any, backward: bool, written: dict[int, Any]) -> dict[str, Any]:
+    """`written` has the arguments that are part of the result, by position."""
+    if backward:
+        gradients = {f"gradient {i}": gradient for i, gradient in enumerate(result["gradients"])}
+        gradients |= {PARAMETER + name: gradient for name, gradient in result.get("parameters", {}).items()}
+        found = named(result["result"], "output") | {name: _plain(one) for name, one in gradients.items()}
+    else:
+        found = named(result, "output")
+    return found | named(written, "argument")
+
+
+def picked(values: Any, positions: Sequence[int]) -> Any:
+    return values[positions[0]] if len(positions) == 1 else [values[position] for position in positions]
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def count_not_finite(outputs: dict[str, Any]) -> int:
+    floats = (one for one in outputs.values() if isinstance(one, torch.Tensor) and one.is_floating_point())
+    wide = (one if one.element_size() > 1 else one.float() for one in floats)
+    # A sum shows that there are none, without a tensor of flags.
+    return sum(
+        int((~one.isfinite()).sum()) for one in wide if not math.isfinite(one.sum(dtype=torch.float32))
+    )
 
 
 def named(value: Any, name: str) -> dict[str, Any]:
     """The leaves of a nested result. A list, a tuple and a named tuple of the same leaves are alike."""
+    if isinstance(value, torch.nn.Module):
+        value = dict((*value.named_parameters(), *value.named_buffers()))
     if isinstance(value, dict):
         return {k: v for key, inner in value.items() for k, v in named(inner, f"{name} {key}").items()}
     if isinstance(value, list | tuple):

@@ -1,240 +1,222 @@
-"""What the reference gives for a case's arguments, and whether an impl's result agrees."""
+"""What the reference gives for a case's arguments, and how far right answers may be from that."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor, nn
 
-from runner.core.case import Call, Function, Impl, name_of
-from runner.core.outcome import Timed
-from runner.worker import torch_private
-from runner.worker.arguments import Arguments
-from runner.worker.checking import closeness, outputs
-from runner.worker.checking.closeness import Mismatch, Tolerance
+from runner.core.case import Call
+from runner.worker import randomness, torch_private
+from runner.worker.arguments import Arguments, dense_tensors, writable
+from runner.worker.checking import closeness, distribution, outputs
+from runner.worker.checking.probes import assertions_on_the_host
+from runner.worker.devices.base import Device
 from runner.worker.impls import captured
-from runner.worker.impls.binding import Parameters, bind
-from runner.worker.impls.lookup import find
+from runner.worker.impls.binding import Backward, bind
 from runner.worker.op_case import OpCase
 
-# An output with no more elements than this says too little about its own scale: a sum may be near zero.
+# An output with no more elements than this says little about its own errors, so it gets more tries.
 FEW_ELEMENTS = 64
-TF32_RTOL = 4e-3
-# An impl may be this many times as far off as the baseline is from itself in float64.
-OWN_ERRORS = 3
-_UNLIKE_PARAMETERS = "its parameters are not all the reference's, so some of their gradients are unchecked"
+TRIES, TRIES_FOR_FEW = 2, 6
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What one call of the reference returned, and what it left in the arguments that it changed."""
+
+    result: Any
+    written: dict[int, Any]
+    backward: bool
+
+    def value(self, inplace: Collection[int] = ()) -> Any:
+        """What returns nothing has its answer in the arguments that it writes."""
+        positions = [position for position in inplace if position in self.written] or list(self.written)
+        return outputs.picked(self.written, positions) if self.result is None and positions else self.result
+
+    def outputs(self, inplace: Collection[int] | None = None) -> dict[str, Any]:
+        changed = {n: value for n, value in self.written.items() if inplace is None or n in inplace}
+        return outputs.of_call(self.value(inplace or ()), self.backward, changed)
+
+
+class Reference:
+    """One reference, with what has been learnt of it over a case's sets of inputs."""
+
+    def __init__(self, call: Call, backward: Backward | None, device: Device, may_fall_back: bool) -> None:
+        """With `may_fall_back`, a baseline that cannot run in float64 serves in its own dtype."""
+        self.call, self.backward, self.device, self._may_fall_back = call, backward, device, may_fall_back
+        self.in_float64 = call.in_float64
+        self.is_random = False
+        self.dtypes: dict[str, torch.dtype] = {}  # of the baseline's outputs in the case's own dtype
+        self.stateful: tuple[int, ...] = ()  # the positions of modules that it changes
+        self.scales: dict[str, float] = {}  # of its outputs on the declared inputs
+        self.notes: list[str] = []
+        self._not_finite: int | None = None  # how many elements were, on the declared inputs
+        self._digests: set[tuple[float, ...]] = set()
+
+    @property
+    def varies(self) -> bool:
+        return len(self._digests) > 1
+
+    def on(self, case: OpCase, arguments: Arguments, probe: str = "") -> "ReferenceResult":
+        """The first set of inputs must be the declared one. A probe that cannot be used is a `ValueError`."""
+        is_first = self._not_finite is None
+        with self.guarded(probe):
+            answer = self._study(case, arguments) if is_first else None
+            answer = answer or self.run(case, arguments, self.in_float64)
+        found = ReferenceResult(self, case, arguments, probe, answer)
+        if self._not_finite is None:
+            self._not_finite, self.scales = found.not_finite, found.scales
+            modules = (n for n in answer.written if _is_a_module(arguments.values[n]))
+            self.stateful = tuple(modules)
+            gradients = [value for name, value in found.outputs.items() if name.startswith("gradient")]
+            if self.backward and all(gradient is None for gradient in gradients):
+                raise ValueError("it gives no gradient, and this variant runs the backward pass")
+        if probe and found.not_finite > self._not_finite:
+            raise ValueError("it is not finite")
+        self._digests.add(found.digest)
+        return found
+
+    def run(self, case: OpCase, arguments: Arguments, wide: bool, copies: Any = None) -> Answer:
+        """On `copies` of the arguments, by default as they were before any impl changed them."""
+        args = copies or arguments.originals(widen=wide)
+        before = Arguments(args) if copies else None
+        own = dataclasses.replace(case, dtype=torch.float64) if wide else case
+
+        def work() -> Any:
+            randomness.seed(case)
+            bound = bind(self.call, own, args, self.backward)
+            randomness.seed(case)
+            state, result = randomness.state(case), bound()
+            self.is_random |= state != randomness.state(case)
+            return result
+
+        may_capture = wide and not isinstance(self.call.function, str)
+        result = self.device.fetch(
+            captured.in_float64(work, args, case.dtype) if may_capture else work(), own.dtype
+        )
+        # It may be in a buffer that the impls write too.
+        result = torch_private.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), result)
+        changed = before.changed() if before else arguments.differing(args)
+        return Answer(result, {position: args[position] for position in changed}, bool(self.backward))
+
+    def guarded(self, is_unusual: object) -> AbstractContextManager[Any]:
+        """A failed assertion on a GPU would end the process's use of it."""
+        return assertions_on_the_host() if is_unusual and self.device.is_gpu else contextlib.nullcontext()
+
+    def _study(self, case: OpCase, arguments: Arguments) -> Answer | None:
+        """Decides whether the baseline can serve in float64."""
+        if not self.in_float64:
+            return None
+        with contextlib.suppress(Exception):  # its own row will say so
+            native = self.run(case, arguments, wide=False).outputs()
+            self.dtypes = {name: one.dtype for name, one in native.items() if isinstance(one, Tensor)}
+            del native
+        if not self.is_random:  # in float64 it would draw other numbers
+            try:
+                return self.run(case, arguments, wide=True)
+            except Exception as error:
+                if not (self.dtypes and (self._may_fall_back or isinstance(error, torch.OutOfMemoryError))):
+                    raise
+                self.notes.append(f"the reference ran in its own dtype: float64 gave {type(error).__name__}")
+        self.in_float64 = False
+        return None
 
 
 class ReferenceResult:
-    """One reference's answer. Making it runs the reference, on copies of the arguments."""
+    """A reference's answer for one set of inputs. What only a doubtful result needs is found on demand."""
 
     def __init__(
-        self,
-        reference: Call,
-        case: OpCase,
-        arguments: Arguments,
-        parameters: Parameters | None,
-        fetch: Callable[[Any, torch.dtype], Any],
+        self, reference: Reference, case: OpCase, arguments: Arguments, probe: str, answer: Answer
     ) -> None:
-        """`parameters` is None unless the case runs the backward pass."""
-        self._fetch, self._parameters, backward = fetch, parameters, parameters is not None
-        self._reference, self._case, self._arguments, self._backward = reference, case, arguments, backward
-        after = Arguments(arguments.copy(widen=reference.in_float64))
-        self._result = self._run(after.values, reference.in_float64)
-        self._written, self._after = after.changed(), after.values
-        self._outputs = outputs.of_result(self._result, backward)
-
-        if backward and all(
-            one is None for name, one in self._outputs.items() if name.startswith("gradient")
-        ):
-            raise ValueError("it gives no gradient, and this variant has `backward: true`")
-
-        # In the case's own dtype, the baseline shows which dtypes are wanted and how much error is natural.
-        self._dtypes: dict[str, torch.dtype] = {}
-        self._own_errors: dict[str, float] = {}
-        if reference.in_float64:
-            with contextlib.suppress(Exception):
-                self._study(outputs.of_result(self._run(arguments.copy(), False), backward))
-        self._sensitivity = self._input_sensitivity()
-
-    def verify(self, impl: Impl, result: Any, timed: Timed) -> None:
-        """Raises `Mismatch`, or gives `timed` the largest error. The arguments are as the impl left them."""
-        if (error := self._largest_error(impl, result, timed.notes)) is not None:
-            timed.max_error = max(error, timed.max_error or 0.0)
-
-    def _largest_error(self, impl: Impl, result: Any, notes: list[str]) -> float | None:
-        values = self._arguments.values
-        for position in self._arguments.changed():
-            if position not in impl.inplace:
-                raise Mismatch(
-                    f"it changed argument {position}; if that is meant, say `inplace: [{position}]`"
-                )
-        # What returns nothing has its answer in the arguments that it writes.
-        wanted, written = self._result, impl.inplace or tuple(self._written)
-        if wanted is None and written:
-            wanted = _pick(self._after, written)
-        if impl.inplace and (result is None or self._result is None):
-            result = _pick(values, written)
-        if impl.check:
-            return _custom(
-                impl.check, result, wanted, self._arguments.originals() if impl.inplace else values
-            )
-        if wanted is None:
-            raise Mismatch("the reference returns nothing and changes no argument, so nothing can be checked")
-
-        got, want = outputs.of_result(result, self._backward), outputs.of_result(wanted, self._backward)
-        for position in set(self._written) & set(impl.inplace):
-            got |= outputs.named(values[position], f"argument {position}")
-            want |= outputs.named(self._after[position], f"argument {position}")
-        for name in got.keys() ^ want.keys():
-            if name.startswith(outputs.PARAMETER):  # two modules may hold their weights in different forms
-                del (got if name in got else want)[name]
-                notes += [_UNLIKE_PARAMETERS] * (_UNLIKE_PARAMETERS not in notes)
-        if got.keys() != want.keys():
-            raise Mismatch(f"it gave {', '.join(got) or 'nothing'}, expected {', '.join(want)}")
-        if all(map(_has_nothing_finite, want.values())):
-            raise ValueError(
-                "the reference gives only NaN or infinities for these inputs, so nothing can be checked"
-            )
-        return max((self._compare(impl, name, got[name], want[name]) for name in want), default=0.0)
-
-    def _run(self, args: tuple[Any, ...], widened: bool) -> Any:
-        case = dataclasses.replace(self._case, dtype=torch.float64) if widened else self._case
-
-        def work() -> Any:
-            return bind(self._reference, case, args, self._parameters)()
-
-        may_capture = widened and not isinstance(self._reference.function, str)
-        result = self._fetch(
-            captured.in_float64(work, args, self._case.dtype) if may_capture else work(), case.dtype
+        self.reference, self.case, self.arguments, self.probe, self.answer = (
+            reference,
+            case,
+            arguments,
+            probe,
+            answer,
         )
-        # It may be in a buffer that the impls write too.
-        return torch_private.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), result)
-
-    def _study(self, native: dict[str, Any]) -> None:
-        self._dtypes = {name: got.dtype for name, got in native.items() if isinstance(got, torch.Tensor)}
-        for name, dtype in self._dtypes.items():
-            if dtype.is_floating_point:
-                rtol = closeness.default_rtol(dtype, 1)
-                self._own_errors[name] = closeness.excess(native[name], self._outputs[name], rtol)
-
-    def _input_sensitivity(self) -> dict[str, float]:
-        """How far each small output moves when the inputs move by their tolerance."""
-        small = {
-            name: want
-            for name, want in self._outputs.items()
-            if isinstance(want, torch.Tensor)
-            and want.is_floating_point()
-            and 0 < want.numel() <= FEW_ELEMENTS
+        self.outputs = answer.outputs()
+        tensors = {
+            name: outputs.as_real(one) for name, one in self.outputs.items() if isinstance(one, Tensor)
         }
-        sensitivity = dict.fromkeys(small, 0.0)
-        for _ in range(2 if small else 0):
-            perturbed = Arguments(self._arguments.copy(widen=self._reference.in_float64))
-            with contextlib.suppress(Exception):  # the reference may refuse what it is given
-                for tensor in perturbed.tensors():
-                    if tensor.is_floating_point():
-                        noise = (
-                            torch.rand_like(tensor)
-                            .sub_(0.5)
-                            .mul_(2 * closeness.default_rtol(self._case.dtype, 1))
-                        )
-                        tensor.addcmul_(tensor.clone(), noise)
-                moved = outputs.of_result(
-                    self._run(perturbed.values, self._reference.in_float64), self._backward
-                )
-                for name, want in small.items():
-                    sensitivity[name] = max(
-                        sensitivity[name], float((moved[name] - want).abs().nan_to_num(0, 0).max())
-                    )
-        return sensitivity
+        self.scales = {name: closeness.scale_of(tensor) for name, tensor in tensors.items()}
+        self.not_finite = outputs.count_not_finite(self.outputs)
+        sums = (float(distribution.sampled(tensor).nan_to_num(0, 0, 0).sum()) for tensor in tensors.values())
+        self.digest = (*self.scales.values(), *sums)
+        self._natural: dict[Any, dict[str, list[closeness.Errors]]] = {}
+        self._draws: list[dict[str, Tensor]] = []
 
-    def _compare(self, impl: Impl, name: str, got: Any, want: Any) -> float:
-        if not isinstance(want, torch.Tensor) or not isinstance(got, torch.Tensor):
-            if isinstance(want, torch.Tensor) or isinstance(got, torch.Tensor) or got != want:
-                raise Mismatch(f"{name} is {_kind(got)}, expected {_kind(want)}")
-            return 0.0
-        if got.shape != want.shape:
-            raise Mismatch(f"{name} has shape {list(got.shape)}, expected {list(want.shape)}")
-        if got.dtype not in (dtypes := self._right_dtypes(name, want)):
-            cure = "" if self._reference.in_float64 else "; if that is meant, have the reference return it"
-            expected = " or ".join(sorted(map(str, dtypes)))
-            raise Mismatch(f"{name} has dtype {got.dtype}, expected {expected}{cure}")
-        if self._reference.in_float64 and got.device != want.device:
-            raise Mismatch(f"{name} is on {got.device}, expected {want.device}")
-        want = want.to(got.device)
-        if got.is_complex():
-            got, want = (torch.view_as_real(tensor.resolve_conj()) for tensor in (got, want))
-        tolerance = self._tolerance(impl, name, got.dtype, want)
-        try:
-            return closeness.largest_error(name, got, want, tolerance)
-        except Mismatch as mismatch:
-            raise Mismatch(f"{mismatch}{self._advice(impl, got, want, tolerance)}") from None
+    def in_own_dtype(self) -> Answer | None:
+        """None if the reference fails or overflows there."""
+        if not self.reference.in_float64:
+            return self.answer
+        with contextlib.suppress(Exception), self.reference.guarded(self.probe):
+            native = self.reference.run(self.case, self.arguments, wide=False)
+            return native if outputs.count_not_finite(native.outputs()) <= self.not_finite else None
+        return None
 
-    def _advice(self, impl: Impl, got: torch.Tensor, want: torch.Tensor, tolerance: Tolerance) -> str:
-        if got.dtype == torch.float32 and got.is_cuda and tolerance.rtol < TF32_RTOL:
-            with contextlib.suppress(Mismatch):
-                closeness.largest_error("", got, want, dataclasses.replace(tolerance, rtol=TF32_RTOL))
-                return f"; if it is meant to use TF32, give it `rtol: {TF32_RTOL}`"
-        if self._reference.in_float64 and impl.call.function == self._reference.function:
-            return "; the baseline differs from itself in float64, so give the op a tolerance or a `check`"
-        return ""
+    def natural_errors(
+        self, rtols: dict[str, float], least: float, inplace: tuple[int, ...]
+    ) -> dict[str, list[closeness.Errors]]:
+        """Those of the reference in the case's dtype: as it is, and with its inputs moved a little.
 
-    def _right_dtypes(self, name: str, want: torch.Tensor) -> set[torch.dtype]:
-        if name in self._dtypes:
-            return {self._dtypes[name]}
-        given = self._arguments.float_dtypes() or {self._case.dtype}
-        if not want.is_floating_point() or want.dtype in given:
-            return {want.dtype}
-        # A reference may answer in more precision than it asks of the impls.
-        narrower = {dtype for dtype in given if dtype.itemsize < want.dtype.itemsize}
-        return narrower | ({want.dtype} - {torch.float64}) or {want.dtype}
+        The inputs move by their dtype's epsilon, or by `least` if that is more.
+        """
+        if (key := (*rtols.items(), least, inplace)) not in self._natural:
+            want, found = (
+                self.answer.outputs(inplace),
+                self._natural.setdefault(key, {name: [] for name in rtols}),
+            )
+            few = any(want[name].numel() <= FEW_ELEMENTS for name in rtols)
+            for answer in self._right_answers(least, TRIES_FOR_FEW if few else TRIES):
+                for name, got in answer.outputs(inplace).items():
+                    if name in rtols and isinstance(got, Tensor) and got.shape == want[name].shape:
+                        pair = outputs.as_real(got), outputs.as_real(want[name])
+                        found[name].append(errors := closeness.errors_of(*pair, rtols[name], 0))
+                        errors.counts[-1] = 0  # an overflow excuses nothing
+        return self._natural[key]
 
-    def _tolerance(self, impl: Impl, name: str, dtype: torch.dtype, want: torch.Tensor) -> Tolerance:
-        if not dtype.is_floating_point:
-            return Tolerance(impl.rtol or 0, impl.atol or 0)
-        terms = max((tensor.numel() for tensor in self._arguments.tensors()), default=0) / max(
-            want.numel(), 1
-        )
-        usual = max(closeness.default_rtol(kind, terms) for kind in (dtype, self._case.dtype))
-        rtol = usual if impl.rtol is None else impl.rtol
-        if impl.atol is not None:
-            return Tolerance(rtol, impl.atol)
-        (scale, mean), limits = closeness.scales_of(want), torch.finfo(dtype)
-        natural = (
-            max(self._sensitivity.get(name, 0.0), OWN_ERRORS * self._own_errors.get(name, 0.0)) * rtol / usual
-        )
-        # An answer of zero must stay wrong, however ill-conditioned the problem or tiny its values.
-        return Tolerance(rtol, rtol * scale + min(natural + limits.tiny * limits.eps, mean / 2), scale)
+    def draws(self, name: str) -> list[Tensor]:
+        """Samples of that output under other seeds."""
+        for offset in range(len(self._draws), distribution.DRAWS):
+            case = dataclasses.replace(self.case, seed=self.case.seed + offset + 1)
+            found = self.reference.run(case, self.arguments, wide=False).outputs().items()
+            self._draws.append(
+                {k: distribution.sampled(outputs.as_real(v)) for k, v in found if isinstance(v, Tensor)}
+            )
+        return [draw[name] for draw in self._draws]
+
+    def _right_answers(self, least: float, tries: int) -> Iterator[Answer]:
+        if self.reference.in_float64 and (native := self.in_own_dtype()):
+            yield native
+            del native
+        for attempt in range(tries):
+            if answer := self._input_sensitivity(least, self.case.seed + 1000 * (attempt + 7)):
+                yield answer
+
+    def _input_sensitivity(self, least: float, seed: int) -> Answer | None:
+        _perturb(moved := self.arguments.originals(), least, seed)
+        with contextlib.suppress(Exception), self.reference.guarded(True):  # it may refuse such inputs
+            return self.reference.run(self.case, self.arguments, wide=False, copies=moved)
+        return None
 
 
-def _custom(check: Function, got: Any, want: Any, args: tuple[Any, ...]) -> float | None:
-    try:
-        answer = find(check)(got, want, args)
-    except AssertionError as error:
-        answer = " ".join(str(error).split()) or False
-    if isinstance(answer, torch.Tensor | np.ndarray | np.generic) and str(answer.dtype).endswith("bool"):
-        answer = bool(answer.all())
-    if answer is False or (isinstance(answer, str) and answer):
-        raise Mismatch(answer or f"{name_of(check)} refused the result")
-    if isinstance(answer, dict) and answer.keys() == {"max_error"}:
-        return float(answer["max_error"])
-    if answer is not None and not isinstance(answer, bool | str):
-        raise TypeError(
-            f"the check {name_of(check)} must return True, False or what is wrong, not {_kind(answer)}"
-        )
-    return None
+def _perturb(values: tuple[Any, ...], least: float, seed: int) -> None:
+    """Whole numbers stay, since they may be counts, masks or indices."""
+    for place, tensor in enumerate(map(writable, dense_tensors(values))):
+        can_move = tensor.is_floating_point() and tensor.element_size() > 1
+        if can_move and distribution.sampled(tensor).frac().nan_to_num().any():
+            size, generator = max(least, torch.finfo(tensor.dtype).eps), torch.Generator(tensor.device)
+            noise = torch.empty_like(tensor).uniform_(
+                -size, size, generator=generator.manual_seed(seed + place)
+            )
+            tensor.addcmul_(tensor.clone(), noise)
 
 
-def _pick(values: tuple[Any, ...], positions: tuple[int, ...]) -> Any:
-    return values[positions[0]] if len(positions) == 1 else [values[position] for position in positions]
-
-
-def _has_nothing_finite(want: Any) -> bool:
-    wide = isinstance(want, torch.Tensor) and want.dtype in closeness.RTOL
-    return bool(wide and want.numel() and not want.isfinite().any())
-
-
-def _kind(value: Any) -> str:
-    return f"a tensor of shape {list(value.shape)}" if isinstance(value, torch.Tensor) else repr(value)[:80]
+def _is_a_module(value: Any) -> bool:
+    return all(isinstance(leaf, nn.Module) for leaf in torch_private.tree_leaves(value))

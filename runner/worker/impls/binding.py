@@ -14,10 +14,15 @@ from runner.worker.impls.lookup import find
 from runner.worker.op_case import OpCase
 
 Work = Callable[[], Any]
-Parameters = dict[str, torch.Tensor]  # a function's own tensors that require a gradient
 
 
-def bind(call: Call, case: OpCase, args: tuple[Any, ...], backward: Parameters | None = None) -> Work:
+@dataclasses.dataclass(frozen=True)
+class Backward:
+    parameters: dict[str, torch.Tensor]  # the function's own tensors that require a gradient
+    only: bool  # the forward pass runs once, when the work is bound
+
+
+def bind(call: Call, case: OpCase, args: tuple[Any, ...], backward: Backward | None = None) -> Work:
     """Runs `setup` if there is one. Unless `backward` is None, the work returns the gradients too."""
     case = dataclasses.replace(case, params=case.fill(call.params))
     function, given, keywords = find(call.function), args, case.fill(call.kwargs) | case.params
@@ -34,7 +39,7 @@ def bind(call: Call, case: OpCase, args: tuple[Any, ...], backward: Parameters |
         options: dict[str, Any] = {"dynamic": False} | call.compile
         function = torch.compile(function, **options)
     work = functools.partial(function, *given, **keywords)
-    return work if backward is None else _with_gradients(work, args, backward, case)
+    return work if backward is None else _WithGradients(work, args, backward, case)
 
 
 def _accepts(function: Callable[..., Any], *args: Any, **keywords: Any) -> bool:
@@ -70,28 +75,33 @@ def _differentiable(values: Any) -> list[torch.Tensor]:
     ]
 
 
-def _with_gradients(work: Work, args: tuple[Any, ...], parameters: Parameters, case: OpCase) -> Work:
-    leaves, upstream = [*_differentiable(args), *parameters.values()], list[torch.Tensor]()
-    count = len(leaves) - len(parameters)
-    require_gradient(tuple(leaves))
+class _WithGradients:
+    def __init__(self, work: Work, args: tuple[Any, ...], backward: Backward, case: OpCase) -> None:
+        self._work, self._backward, self._case = work, backward, case
+        self._leaves = [*_differentiable(args), *backward.parameters.values()]
+        require_gradient(tuple(self._leaves))
+        self.upstream: list[torch.Tensor] = []
+        self._graph = _differentiable(work()) if backward.only else None
 
-    def named(result: Any, gradients: Any) -> dict[str, Any]:
-        own = {"parameters": dict(zip(parameters, gradients[count:], strict=True))} if parameters else {}
+    def __call__(self) -> dict[str, Any]:
+        result, outputs = None, self._graph
+        if outputs is None:
+            result = self._work()
+            is_one = isinstance(result, torch.Tensor) and result.requires_grad
+            outputs = [result] if is_one else _differentiable(result)
+        gradients: Any = [None] * len(self._leaves)
+        if outputs:
+            upstream, keep = self.upstream or self._draw_upstream(outputs), self._backward.only
+            gradients = torch.autograd.grad(outputs, self._leaves, upstream, keep, allow_unused=True)
+        count = len(self._leaves) - len(names := self._backward.parameters)
+        own = {"parameters": dict(zip(names, gradients[count:], strict=True))} if names else {}
         return {"result": result, "gradients": list(gradients[:count]), **own}
 
-    def forward_and_backward() -> dict[str, Any]:
-        result = work()
-        outputs = (
-            [result] if isinstance(result, torch.Tensor) and result.requires_grad else _differentiable(result)
-        )
-        if not outputs:
-            return named(result, [None] * len(leaves))
-        if not upstream:
-            # bfloat16's values in this range are exact in every float format, so all impls get the same.
-            random = torch.Generator(case.device).manual_seed(case.seed + 1)
-            for output in outputs:
-                drawn = torch.randn(output.shape, generator=random, device=case.device)
-                upstream.append(drawn.bfloat16().half().to(output.device, output.dtype))
-        return named(result, torch.autograd.grad(outputs, leaves, upstream, allow_unused=True))
-
-    return forward_and_backward
+    def _draw_upstream(self, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        # bfloat16's values in this range are exact in every float format, so all impls get the same.
+        device = self._case.device
+        random = torch.Generator(device).manual_seed(self._case.seed + 1)
+        for output in outputs:
+            drawn = torch.randn(output.shape, generator=random, device=device)
+            self.upstream.append(drawn.bfloat16().half().to(output.device, output.dtype))
+        return self.upstream

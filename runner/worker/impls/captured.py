@@ -88,8 +88,8 @@ class Captured:
         self._names: dict[int, str] = {}
         self._used: dict[int, list[Tensor]] = {}  # by the id of the `Call`
 
-    def discover(self, call: Call, work: Work, args: tuple[Any, ...]) -> set[torch.device]:
-        """Runs `work` once to see what it uses, and returns the devices of all its tensors."""
+    def discover(self, call: Call, work: Work, args: tuple[Any, ...]) -> tuple[Any, set[torch.device]]:
+        """Runs `work` once to see what it uses, and returns its result and its tensors' devices."""
         used = self._used[id(call)] = []
         modules: list[nn.Module] = []
         given = {_storage_of(leaf) for leaf in leaves(args) if is_dense(leaf)}
@@ -115,15 +115,19 @@ class Captured:
                 substitution.resolved(list(leaves(module)))
 
         with _watching_modules(on_module), _Substitution(args, on_tensor) as substitution:
-            result = None
-            with contextlib.suppress(Exception):  # the check will meet it again
-                result = work()
+            result = work()
         for leaf in leaves(result):
             keep(leaf)  # a checked result is overwritten, and this one may be kept somewhere
 
         for name, parameter in (pair for module in modules for pair in module.named_parameters()):
             self._names.setdefault(id(parameter), name)
-        return {*substitution.devices, *(leaf.device for leaf in leaves(result) if isinstance(leaf, Tensor))}
+        return result, {
+            *substitution.devices,
+            *(leaf.device for leaf in leaves(result) if isinstance(leaf, Tensor)),
+        }
+
+    def knows(self, call: Call) -> bool:
+        return id(call) in self._used
 
     def tensors(self, call: Call) -> list[Tensor]:
         return self._used.get(id(call), [])

@@ -75,7 +75,7 @@ class OwnProcess(Observer):
 
     def begin_step(self, step: Step) -> None:
         allowed_s = self._timing.timeout_s * (SLOW_STEP if step.slow else 1)
-        if step.kind not in (StepKind.IMPL, StepKind.REFERENCE):
+        if step.kind not in (StepKind.IMPL, StepKind.REFERENCE, StepKind.PROBE):
             allowed_s = max(allowed_s, HARNESS_S)
         self._watchdog.begin(step.kind, step.index, allowed_s, self._timing.compile_s)
 

@@ -33,7 +33,10 @@ class Switches(Observer):
         if not self._usual:
             return
         is_turn = step.kind == StepKind.IMPL and not step.slow
+        if not is_turn:  # Numba may have just been imported
+            switches.write({"numba_threads": self._usual["numba_threads"]})
         now = switches.read([*self._own.get(step.index, ()), *switches.OFTEN_SET] if is_turn else None)
+        now.pop("numba_threads", None)
         changed = {name: value for name, value in now.items() if value != self._usual[name]}
         if step.kind == StepKind.IMPL and step.slow:
             self._own[step.index] = {name: now[name] for name in changed if name not in switches.THREADS}

@@ -21,6 +21,7 @@ class TimedCall:
 
     work: Work
     undo: Callable[[], None] | None = None  # restores what an in-place call changed
+    source: Work | None = None  # `work` as it was bound, before any graph was made of it
     call_s: float = 0.0  # a rough time of one call
     hold_s: float = 0.0  # how long a device must be held while the host queues one call
 
