@@ -31,6 +31,7 @@ class GivenArguments:
     seed: int  # under any other, the floats are scaled
     casts: bool  # to the case's dtype
     moves: bool  # to the case's device
+    fixed: tuple[int, ...]  # the positions that are never scaled
 
     def __call__(self, case: OpCase) -> tuple[Any, ...]:
         memo: dict[int, Any] = {}  # keeps two views of one storage so
@@ -43,7 +44,9 @@ class GivenArguments:
 
         values: tuple[Any, ...] = torch_private.tree_map(copied, self.values)
         if case.seed != self.seed:
-            Arguments(values).scale_floats(FRESH_SCALE)
+            Arguments(tuple(one for place, one in enumerate(values) if place not in self.fixed)).scale_floats(
+                FRESH_SCALE
+            )
         return values
 
     def __len__(self) -> int:
@@ -52,7 +55,7 @@ class GivenArguments:
     def __reduce__(self) -> tuple[Any, ...]:
         # Plain pickling would give each view a storage of its own.
         torch.save(self.values, saved := io.BytesIO(), pickle_module=cloudpickle)
-        return _loaded, (saved.getvalue(), self.seed, self.casts, self.moves)
+        return _loaded, (saved.getvalue(), self.seed, self.casts, self.moves, self.fixed)
 
     def _converted(self, leaf: Any, case: OpCase) -> Any:
         device, dtype = case.device if self.moves else None, case.dtype if self.casts else None

@@ -49,12 +49,12 @@ def jobs(impls: Mapping[str, Any], args: Any, keys: Config, catalog: Catalog) ->
     if not isinstance(shared["shape"], dict):
         raise UsageError(f"shape must be a dict of fields, as a shape file is, not {shared['shape']!r}")
 
-    found = []
+    found, fixed = [], tuple(as_list(op.get("fixed", ())))
     for dtype, device, thread_count, seed in itertools.product(dtypes, devices, threads, seeds):
         own = {"dtype": catalog.read("dtype", str(dtype)), "device": _device(str(device), catalog)}
         own["op"] = dict(op)
         if args is not None:
-            own["op"]["inputs"] = given.GivenArguments(args, seed, asked is not None, "device" in keys)
+            own["op"]["inputs"] = given.GivenArguments(args, seed, asked is not None, "device" in keys, fixed)
         found.append(shared | own | {"threads": thread_count, "seed": seed})
     if not found:
         raise UsageError("dtype, device, threads and seed each need at least one value")

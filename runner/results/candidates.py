@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from runner.core import stats
 from runner.core.case import PROBLEM_BASELINE as BASELINE
 from runner.core.rows import NOT_FAILED, Row, grouped
 from runner.results.runs import Results
@@ -34,6 +35,7 @@ def _judged(rows: list[Row]) -> dict[str, Any]:
         statistics.geometric_mean(row[name] for row in compared) if compared else None
         for name in ("speedup", "speedup_low")
     )
+    has_intervals = all(row["samples"] >= stats.FEWEST_ROUNDS * row["repeats"] for row in compared)
     columns = ("shape", "dtype", "device", "status", "reason", "time_us", "speedup", "notes")
     return {
         "problem": deciding["op"],
@@ -41,6 +43,6 @@ def _judged(rows: list[Row]) -> dict[str, Any]:
         "status": deciding["status"],
         "reason": deciding["reason"],
         "speedup": speedup,
-        "faster": bool(low and speedup and low > 1 and speedup >= LEAST_GAIN),
+        "faster": bool(low and speedup and low > 1 and speedup >= LEAST_GAIN and has_intervals),
         "cases": [{name: row[name] for name in columns} for row in rows],
     }

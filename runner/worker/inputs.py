@@ -18,12 +18,12 @@ from runner.worker.op_case import OpCase
 FRESH_SCALE = 0.75
 
 
-def make(inputs: Any, case: OpCase, fresh: bool) -> tuple[Any, ...]:
+def make(inputs: Any, case: OpCase, fresh: bool, fixed: tuple[int, ...] = ()) -> tuple[Any, ...]:
     randomness.seed(case)
     if not isinstance(inputs, list):
         made = find(inputs)(case)
         return tuple(made) if isinstance(made, tuple | list) else (made,)
-    return tuple(_argument(entry, case, fresh) for entry in inputs)
+    return tuple(_argument(entry, case, fresh and place not in fixed) for place, entry in enumerate(inputs))
 
 
 def read_file(entry: dict[str, Any]) -> torch.Tensor:
@@ -63,7 +63,7 @@ def _argument(entry: Any, case: OpCase, fresh: bool) -> Any:
         tensor = _draw(entry, case, dtype)
     else:
         tensor = read_file(entry)
-        if tensor.is_floating_point() and dtype.is_floating_point and fresh:
+        if tensor.is_floating_point() and dtype.is_floating_point and fresh and not entry.get("fixed"):
             tensor = tensor.double() * FRESH_SCALE
         dtype = dtype if tensor.is_floating_point() or "dtype" in entry else tensor.dtype
         tensor = to_dtype(tensor, dtype).to(case.device, copy=True)  # a copy can be given a guard zone

@@ -118,7 +118,9 @@ def check_on_fresh_inputs(m: Measurement) -> None:
     with m.step(StepKind.INPUTS):
         m.op_case = dataclasses.replace(m.op_case, seed=m.op_case.seed + FRESH_SEED)
         old = m.arguments
-        m.arguments = old.overwritten_by(inputs.make(m.case.inputs, m.op_case, fresh=True))
+        m.arguments = old.overwritten_by(
+            inputs.make(m.case.inputs, m.op_case, fresh=True, fixed=m.case.fixed)
+        )
         if m.arguments.same_as(old):
             m.note("the second check had the same inputs, so a cached result could pass")
         else:

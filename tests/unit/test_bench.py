@@ -429,6 +429,7 @@ def test_the_float64_reference_leaves_no_float64_in_the_callers_objects():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_modules_tensors_are_found():
     norm, x = torch.jit.script(nn.BatchNorm1d(4)), torch.randn(8, 4)
     rows = bench({"eager": nn.BatchNorm1d(4), "scripted": norm}, args=x, backward=True).assert_ok().rows

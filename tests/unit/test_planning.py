@@ -1,9 +1,14 @@
+import dataclasses
+
 import pytest
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 
 from runner import UsageError
+from runner.core.case import Call, Impl
+from runner.execution.project import Project
+from runner.execution.session import Session
 from tests.support.command import opsweep, quickly, write
-from tests.support.planning import planned
+from tests.support.planning import planned, worker
 
 OP = {"op/mine.yaml": "inputs: [{size: [n]}]\nimpls: {only: torch.neg}"}
 
@@ -76,3 +81,12 @@ def test_hydras_callbacks_and_environment_reach_the_jobs(tmp_path, monkeypatch):
     words = "+hydra.callbacks.noting._target_=noting.Noting", "+hydra.job.env_set.WANTED=yes"
     quickly(tmp_path, "op=mine", "shape.n=1", "+op.skip=noting.skip", *words, config=tmp_path).assert_all_ok()
     assert (tmp_path / "noted").exists()
+
+
+def test_a_session_takes_a_case_and_returns_its_rows_with_no_folder():
+    [case] = planned(
+        "op=softmax", "device=cpu", "shape.rows=2", "shape.cols=3", "dtype=float", "timing.iters=1"
+    ).cases
+    impl = Impl("mine", Call(lambda x: -x), Call("torch.neg"))
+    [row] = Session(worker(), Project()).measure(dataclasses.replace(case, impls=(impl,)))
+    assert (row["status"], row["shape"], row["params"]["cache"]) == ("ok", {"cols": 3, "rows": 2}, "hot")

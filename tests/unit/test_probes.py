@@ -29,6 +29,12 @@ WRONG = {
     "overflow": (lambda x: x.logsumexp(0), lambda x: x.float().exp().sum().log().to(x), [{"size": [9]}]),
     "last_of_a_long_sum": (torch.sum, lambda x: x[:-1].sum(), [{"size": [2_000_003]}]),
     "last_row_of_a_mean": (torch.mean, lambda x: x[:-1].mean(), [{"size": [9999, 9], **UNIT}]),
+    "last_of_a_loss": (
+        functional.l1_loss,
+        lambda a, b: functional.l1_loss(a[:-1], b[:-1]),
+        [{"size": [50_000]}] * 2,
+    ),
+    "maximum_from_zero": (lambda x: x.amax(-1), lambda x: x.amax(-1).relu(), [{"size": [8, 2000]}]),
     "tail_of_a_maximum": (torch.amax, lambda x: x[:-3].amax(), [{"size": [99_999]}]),
     "half_the_rows": (
         functional.mse_loss,
@@ -100,7 +106,7 @@ def test_every_check_stays_inside_a_declared_range(device, dtype, low, high):
         device=device,
         dtype=dtype,
     )
-    assert len({float(x.sum()) for x in seen}) == 5
+    assert len({float(x.sum()) for x in seen}) == 6
     assert low <= min(x.min() for x in seen) < max(x.max() for x in seen) < high
 
 

@@ -142,3 +142,28 @@ def test_a_baseline_may_serve_in_its_own_dtype():
         "ok",
         "wrong",
     ]
+
+
+def attention(q, k, v):
+    return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("dtype", ["float", "half", "bfloat16"])
+@pytest.mark.parametrize("length", [8, 70])
+def test_flash_and_textbook_attention_pass_against_each_other(device, dtype, length):
+    impls = attention, functional.scaled_dot_product_attention
+    inputs = [{"size": [1, 2, length, 32], "requires_grad": True}] * 3
+    for order in (impls, impls[::-1]):
+        found = statuses(*order, inputs=inputs, backward=True, dtype=dtype, device=device, seed=[0, 1, 2])
+        assert found == ["ok"] * 6
+
+
+def test_ties_may_be_broken_either_way(device):
+    impls = lambda x: x.argmax(-1), lambda x: 511 - x.flip(-1).argmax(-1), lambda x: x[:, :256].argmax(-1)
+    found = statuses(*impls, inputs=[{"size": [256, 512]}], dtype="bfloat16", device=device, seed=range(4))
+    assert found == ["ok", "ok", "wrong"] * 4
+
+
+def test_a_fixed_argument_is_not_scaled_after_timing():
+    args = functional.normalize(torch.randn(8, 4)), torch.randn(8, 4)
+    assert statuses(lambda a, b: functional.normalize(a) * b, torch.mul, args=args, fixed=0) == ["ok", "ok"]

@@ -17,7 +17,7 @@ INDICES = (torch.int64, torch.int32)
 Choice = TypeVar("Choice")
 _INTEGERS, _REALS = (int, numbers.Integral, torch.SymInt), (int, float, numbers.Real, torch.SymFloat)
 
-CUDA_INSTALL_HINT = "pip install 'numba-cuda[cu13]' (opsweep's `cuda` extra)"
+CUDA_INSTALL_HINT = "pip install 'numba-cuda[cu13]' (opsweep's `cuda` extra, or `cuda12` for CUDA 12)"
 
 
 def dense(

@@ -66,7 +66,7 @@ def default_rtol(dtype: torch.dtype, terms: float = 1) -> float:
     return max(RTOL.get(dtype, torch.finfo(dtype).eps), 2 * torch.finfo(accumulator).eps * math.sqrt(terms))
 
 
-def scale_of(want: Tensor) -> float:
+def scale_of(want: Tensor, most_over_median: float = MOST_OVER_MEDIAN) -> float:
     """The typical magnitude of the elements that are finite, and neither zero nor a mask."""
     flat = want.flatten()
     if len(flat) > SAMPLE:
@@ -75,7 +75,7 @@ def scale_of(want: Tensor) -> float:
     if len(values := values[values != 0]) and (lowest := float(values.min())) < MASK_BELOW:
         values = others if len(others := values[values >= 0.99 * lowest]) else values
     sizes = values.abs_()
-    return min(float(sizes.mean()), MOST_OVER_MEDIAN * float(sizes.median())) if len(sizes) else 0.0
+    return min(float(sizes.mean()), most_over_median * float(sizes.median())) if len(sizes) else 0.0
 
 
 def errors_of(got: Tensor, want: Tensor, rtol: float, atol: float) -> Errors:
@@ -129,7 +129,11 @@ def compare(
 
     samples, is_float = natural(), got.is_floating_point()
     usual = torch.stack([one.at_least() for one in (Errors(), *samples)]).amax(0)
-    if is_float:
+    # Integers that naturally move by more than one are indices of ties, and how far says nothing.
+    are_ties = not is_float and bool(usual[_ORIGIN + 2])
+    if are_ties:
+        usual = usual[:1].expand(_BINS)
+    elif is_float:
         shift = round(2 * math.log2(LARGER))
         usual = torch.cat([usual[:1].expand(shift), usual[:-shift]])
     if errors.counts[-1] or (errors.at_least() > COMMONER * usual + A_FEW * (usual > 0)).any():
@@ -137,7 +141,9 @@ def compare(
     if _leans(errors, tolerance.bias, samples):
         lean = errors.outward / errors.size
         raise Mismatch(f"{name} is {abs(lean):.1%} too {'large' if lean > 0 else 'small'} on average")
-    if samples and not is_float:  # rounding down, or towards zero, is off by one in many places too
+    if samples and not (
+        is_float or are_ties
+    ):  # rounding down, or towards zero, is off by one in many places too
         for total in ("outward", "upward"):
             allowed = LARGER * (math.sqrt(errors.squares) + max(abs(getattr(one, total)) for one in samples))
             if abs(getattr(errors, total)) > allowed:

@@ -22,19 +22,19 @@ MANY_ZEROS = 0.1
 LEAST_SORTED = 8
 
 
-def _uneven(normal: Tensor, bounded: bool) -> Tensor:
+def _uneven(normal: Tensor, bounded: bool, end: float) -> Tensor:
     """Signed values whose size differs from row to row. In a range, they rise along each axis."""
     for ramp in _along_each_axis(normal, lambda n: torch.linspace(0.5, 2, n)):
         normal = normal.add_(4 * (ramp - 1.25)) if bounded else normal.mul_(ramp)
     return _towards_the_bounds(normal) if bounded else normal
 
 
-def _large(normal: Tensor, bounded: bool) -> Tensor:
+def _large(normal: Tensor, bounded: bool, end: float) -> Tensor:
     """Large enough for `exp` to overflow. In a range, they lie near its two ends."""
-    return _towards_the_bounds(normal.mul_(LARGE)) if bounded else _with_ends(normal, 4).mul_(LARGE)
+    return _towards_the_bounds(normal.mul_(LARGE)) if bounded else _with_ends(normal, end).mul_(LARGE)
 
 
-def _ends(normal: Tensor, bounded: bool) -> Tensor:
+def _ends(normal: Tensor, bounded: bool, end: float) -> Tensor:
     """The first and the last slice of each axis weigh as much as all those between them."""
 
     def weights(n: int) -> Tensor:
@@ -43,10 +43,17 @@ def _ends(normal: Tensor, bounded: bool) -> Tensor:
     normal = normal.add_(normal.sign(), alpha=0.5)
     for weight in _along_each_axis(normal, weights):
         normal.mul_(weight)
-    return _with_ends(normal, 4).div_(4).clamp_(-1, 1) if bounded else _with_ends(normal, 4).mul_(END / 4)
+    return _with_ends(normal, end).div_(4).clamp_(-1, 1) if bounded else _with_ends(normal, end).mul_(END / 4)
 
 
-PROBES = {"uneven": _uneven, "large": _large, "ends": _ends}
+def _negative(normal: Tensor, bounded: bool, end: float) -> Tensor:
+    """A maximum that starts from zero is right until all its terms are below that."""
+    sizes = normal.abs_().add_(0.25).mul_(-0.5)
+    return _towards_the_bounds(sizes) if bounded else sizes
+
+
+# `end` is the last value, in standard deviations. Each input has its own, or their difference would be zero.
+PROBES = {"uneven": _uneven, "ends": _ends, "negative": _negative, "large": _large}
 
 
 @dataclass(frozen=True)
@@ -84,13 +91,14 @@ class Probes:
             tensor, seed = target.tensor, self._seed + 1000 * (1 + list(PROBES).index(probe)) + place
             generator = torch.Generator(tensor.device).manual_seed(seed)
             normal = torch.randn(tensor.shape, generator=generator, dtype=torch.float32, device=tensor.device)
+            end = 4 * (-0.7) ** (place % 4)
             if target.constant is not None:
                 values = normal.tanh_().mul_((abs(target.constant) or 1) / 2).add_(target.constant)
             elif target.domain:
-                values = _into(target.domain, PROBES[probe](normal, True), probe == "ends")
+                values = _into(target.domain, PROBES[probe](normal, True, end), probe == "ends")
                 values = inputs.cast_within(values, *target.domain, tensor.dtype)
             else:
-                values = PROBES[probe](normal, False)
+                values = PROBES[probe](normal, False, end)
                 values = values.abs_() if positive else values
                 values = target.structure(values) if target.structure else values
                 values = values.clamp_(-(most := min(torch.finfo(tensor.dtype).max, 1e38)), most)

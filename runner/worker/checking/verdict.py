@@ -18,6 +18,9 @@ from runner.worker.checking.reference import Answer, ReferenceResult
 from runner.worker.impls.lookup import find
 
 TF32_RTOL = 4e-3
+# Large values saturate a softmax, and right algorithms then differ far more than usual. That probe looks only
+# for gross errors.
+GROSS_RTOL = 0.1
 _UNLIKE_PARAMETERS = "its parameters are not all the reference's, so some of their gradients are unchecked"
 _TOO_FEW = "it has too few elements for a test of their distribution to say much"
 
@@ -154,6 +157,11 @@ class _Comparison:
         if atol is not None:  # it was chosen for the declared inputs
             usual = self._reference.scales.get(name)
             return Tolerance(rtol, atol * (max(1, scale / usual) if self._expected.probe and usual else 1))
+        if self._expected.probe == "large" and rtol:
+            rtol, usual = max(rtol, GROSS_RTOL), self._reference.scales.get(name, 0.0)
+            return Tolerance(
+                rtol, rtol * max(closeness.scale_of(outputs.as_real(self._want[name]), math.inf), usual)
+            )
         limits = torch.finfo(dtype)
         is_narrow = is_default and min(one.itemsize for one in dtypes) <= 2
         bias = max(closeness.BIAS, limits.eps / 2) if is_narrow else math.inf
@@ -167,6 +175,8 @@ class _Comparison:
         rtols = {other: self._tolerance(other).rtol for other in self._got}
         # An integer has no tolerance, so the tries must be sure to reach the edges that an impl's errors do.
         least = rtols[name] / 8 or closeness.default_rtol(self._expected.case.dtype) / 2
+        if self._expected.probe == "large" and rtols[name]:  # enough to change which term wins a softmax
+            least = GROSS_RTOL / 2
         return self._expected.natural_errors(rtols, least, self._inplace)[name]
 
     def _given(self, stated: PerOutput, name: str) -> float | None:
@@ -176,7 +186,8 @@ class _Comparison:
         for key, value in stated.items():
             matches = [one for one in self._want if f"{one} ".startswith((f"{key} ", f"output {key} "))]
             if not (matches := matches or [one for one in self._want if (one, key) == ("output", "0")]):
-                raise ValueError(f"there is no output '{key}' to give a tolerance{suggest(key, self._want)}")
+                names = [one.removeprefix("output ") for one in self._want]
+                raise ValueError(f"there is no output '{key}' to give a tolerance{suggest(key, names)}")
             found = value if name in matches else found
         return found
 

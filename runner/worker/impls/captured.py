@@ -111,7 +111,8 @@ class Captured:
             for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
                 if isinstance(value, Tensor):
                     self._keep_attribute(module, name)
-            if isinstance(module, torch.jit.ScriptModule):  # its calls of torch do not pass through Python
+            # A scripted module's calls of torch do not pass through Python.
+            if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
                 substitution.resolved(list(leaves(module)))
 
         with _watching_modules(on_module), _Substitution(args, on_tensor) as substitution:

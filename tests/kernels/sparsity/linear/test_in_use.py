@@ -166,6 +166,7 @@ def test_the_tensor_cores_are_asked_for_the_same_product(kind, leading, monkeypa
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_trace_records_the_kernel():
     sparse, x = converted(model(), "block"), normal(5, 70)
     with torch.no_grad():
