@@ -32,7 +32,7 @@ WRONG = {
     "last_of_a_loss": (
         functional.l1_loss,
         lambda a, b: functional.l1_loss(a[:-1], b[:-1]),
-        [{"size": [50_000]}] * 2,
+        [{"size": [500_000]}] * 2,
     ),
     "maximum_from_zero": (lambda x: x.amax(-1), lambda x: x.amax(-1).relu(), [{"size": [8, 2000]}]),
     "tail_of_a_maximum": (torch.amax, lambda x: x[:-3].amax(), [{"size": [99_999]}]),

@@ -35,10 +35,10 @@ def _large(normal: Tensor, bounded: bool, end: float) -> Tensor:
 
 
 def _ends(normal: Tensor, bounded: bool, end: float) -> Tensor:
-    """The first and the last slice of each axis weigh as much as all those between them."""
+    """The first and the last slice of each axis are a good share of any sum, of squares or of magnitudes."""
 
     def weights(n: int) -> Tensor:
-        return torch.full([n], n**-0.5).index_fill_(0, torch.tensor([0, n - 1]), 1)
+        return torch.full([n], n**-0.75).index_fill_(0, torch.tensor([0, n - 1]), 1)
 
     normal = normal.add_(normal.sign(), alpha=0.5)
     for weight in _along_each_axis(normal, weights):
