@@ -75,3 +75,23 @@ def test_a_tensor_that_torch_resizes_is_no_overrun(device):
         "resized": lambda x: x.new_empty(1).resize_(9).copy_(-x),
     }
     bench(impls, args=torch.randn(9, device=device)).assert_ok()
+
+
+def test_memory_that_a_tensor_is_set_to_is_not_taken_for_new():
+    held = torch.arange(16.0)
+
+    def borrowing(x):
+        x.new_empty(0).set_(held.untyped_storage(), 0, (4,))
+        return -x
+
+    bench({"borrowing": borrowing}, args=torch.randn(9)).assert_ok()
+    assert held.untyped_storage().nbytes() == 64
+    assert held.tolist() == list(range(16))
+
+
+def test_an_expanded_result_is_checked_without_a_warning(recwarn):
+    def expanded(x):
+        return x.max().expand(3, 4)
+
+    bench({"expanded": expanded}, args=torch.randn(9), reference=expanded).assert_ok()
+    assert [str(warning.message) for warning in recwarn if "expanded" in str(warning.message)] == []

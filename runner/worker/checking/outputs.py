@@ -63,6 +63,9 @@ def poison_output(result: Any) -> None:
         if isinstance(leaf, torch.Tensor | np.ndarray):
             with contextlib.suppress(RuntimeError, TypeError, ValueError), torch.inference_mode():
                 tensor = torch.as_tensor(leaf).detach()
+                for axis, stride in enumerate(tensor.stride()):
+                    if stride == 0:  # expanded: torch refuses to write one element many times
+                        tensor = tensor.narrow(axis, 0, min(tensor.size(axis), 1))
                 tensor.masked_fill_(tensor != 0, torch.nan if tensor.is_floating_point() else 0)
 
 
