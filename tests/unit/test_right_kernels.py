@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import runner
+from runner.worker import switches
+from runner.worker.devices.cpu import CpuDevice
 
 bench = functools.partial(runner.bench, timing={"iters": 3, "warmup": 1})
 
@@ -167,3 +169,22 @@ def test_ties_may_be_broken_either_way(device):
 def test_a_fixed_argument_is_not_scaled_after_timing():
     args = functional.normalize(torch.randn(8, 4)), torch.randn(8, 4)
     assert statuses(lambda a, b: functional.normalize(a) * b, torch.mul, args=args, fixed=0) == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_convolution_may_use_tf32_where_the_baseline_may(device, monkeypatch, backward):
+    monkeypatch.setattr(CpuDevice, "has_tf32", True)
+
+    def with_bits(count):
+        def rounded(x):
+            fraction, exponent = torch.frexp(x.detach())
+            return x + (torch.ldexp((fraction * 2**count).round() / 2**count, exponent) - x.detach())
+
+        return lambda x, w: functional.conv2d(rounded(x), rounded(w))
+
+    sizes = (4, 16, 12, 12), (16, 16, 3, 3)
+    args = [torch.randn(size, device=device, requires_grad=backward) for size in sizes]
+    impls = (lambda x, w: functional.conv2d(x, w)), with_bits(11), with_bits(7)
+    assert statuses(*impls, args=args, backward=backward) == ["ok", "ok", "wrong"]
+    with switches.changed({"cudnn.conv.fp32_precision": "ieee"}):
+        assert statuses(*impls, args=args, backward=backward) == ["ok", "wrong", "wrong"]

@@ -18,7 +18,7 @@ def build(monkeypatch):
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-        properties = SimpleNamespace(name="Card", L2_cache_size=1 << 20)
+        properties = SimpleNamespace(name="Card", major=9, L2_cache_size=1 << 20)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
 
     return pretend

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from runner.core.case import Call
 from runner.worker import randomness, torch_private
 from runner.worker.arguments import Arguments, dense_tensors, writable
-from runner.worker.checking import closeness, distribution, outputs
+from runner.worker.checking import closeness, distribution, outputs, tf32
 from runner.worker.checking.probes import assertions_on_the_host
 from runner.worker.devices.base import Device
 from runner.worker.impls import captured
@@ -195,9 +195,22 @@ class ReferenceResult:
         if self.reference.in_float64 and (native := self.in_own_dtype()):
             yield native
             del native
+        if rounded := self._in_tf32():
+            yield rounded
+            del rounded
         for attempt in range(tries):
             if answer := self._input_sensitivity(least, self.case.seed + 1000 * (attempt + 7)):
                 yield answer
+
+    def _in_tf32(self) -> Answer | None:
+        """What the baseline is allowed to do, an impl is too."""
+        reference = self.reference
+        if reference.call.is_baseline and reference.device.has_tf32 and self.case.dtype == torch.float32:
+            with contextlib.suppress(Exception), reference.guarded(self.probe):
+                with torch_private.without_compiling(), tf32.wherever_allowed() as mode:
+                    answer = reference.run(self.case, self.arguments, wide=False)
+                return answer if mode.was_used else None
+        return None
 
     def _input_sensitivity(self, least: float, seed: int) -> Answer | None:
         _perturb(moved := self.arguments.originals(), least, seed)

@@ -45,6 +45,7 @@ class Device(abc.ABC):
     workloads: Workloads
     queue: Any = None  # `case.queue`
     is_gpu = False  # one that torch drives
+    has_tf32 = False
     # The devices that a case occupies, named alike in every process. Empty for the whole machine.
     units: tuple[str, ...] = ()
 

@@ -32,6 +32,7 @@ class CudaDevice(Device):
         self.properties = torch.cuda.get_device_properties(index)
         self.hardware, self.cache_bytes = self.properties.name, self.properties.L2_cache_size
         self.workloads = Workloads(self.torch_device, 1 << 29)
+        self.has_tf32 = self.properties.major >= 8
         # An op may use every GPU that it sees, unless the job names one. A GPU's number depends on
         # CUDA_VISIBLE_DEVICES and on Slurm's cgroups, and its UUID does not.
         gpus = map(torch.cuda.get_device_properties, [index] if ":" in name else range(found))
