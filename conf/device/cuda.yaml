@@ -1,7 +1,7 @@
 name: cuda
 aliases: [gpu]
 backend: runner.worker.devices.cuda.CudaDevice
-timer: runner.worker.timers.cuda_events.CudaEventTimer
+timer: runner.worker.timers.cupti.CuptiTimer  # which falls back to events
 editor: ops.backend.kernel_code.Editor  # for dump_code and manual_code
 cache: cold
 tie_below: 0.01  # a smaller relative difference is never a win

@@ -6,3 +6,4 @@ precision: 0.02
 min_time_s: 0.1
 max_time_s: 0.25
 budget_s: 3
+checked_calls: 90

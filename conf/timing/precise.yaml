@@ -6,3 +6,4 @@ precision: 0.005
 min_time_s: 1
 max_time_s: 5
 budget_s: 20
+checked_calls: 450

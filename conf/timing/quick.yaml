@@ -6,3 +6,4 @@ precision: 0.05
 min_time_s: 0
 max_time_s: 0.01
 budget_s: 0.5
+checked_calls: 0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from docs.figures import page
 from docs.figures.lookup import Absent
-from runner.system import machine
+from runner.system import cpu, machine
 
 REPEATS = 5
 # Each command's words, with the exit status that it should have.
@@ -25,7 +25,7 @@ def table() -> str:
             {"Command": f"`python -m runner {words}`", "Wall time": f"{statistics.median(seconds):.2f} s"}
         )
     versions = {name: version for name, version in machine.versions().items() if name in ("python", "torch")}
-    return page.markdown(lines, [page.origin(machine.processor(), versions, REPEATS)])
+    return page.markdown(lines, [page.origin(cpu.name(), versions, REPEATS)])
 
 
 def _wall_s(words: str, status: int) -> float:

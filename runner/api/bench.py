@@ -47,7 +47,11 @@ def bench(
     catalog, project = Catalog(), Project.here()
     jobs = job.jobs(impls, args, keys, catalog)
     cases.check_names(jobs, catalog)
-    theirs = {name: value for name, value in switches.read().items() if name not in switches.THREADS}
+    theirs = {
+        name: value
+        for name, value in switches.read().items()
+        if name not in (*switches.THREADS, *switches.HOOKS)
+    }
     planned = [
         dataclasses.replace(case, switches=theirs | ({"grad": True} if case.backward else {}))
         for one in jobs

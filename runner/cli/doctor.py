@@ -16,7 +16,7 @@ from runner.execution.project import Project
 from runner.execution.protocol import DIAGNOSTICS, WorkerLost
 from runner.execution.supervisor import Supervisor
 from runner.report import text
-from runner.system import machine
+from runner.system import cpu, machine
 from runner.system.cache import cache_folder
 
 OK, MISSING, BROKEN = "ok", "missing", "broken"
@@ -107,9 +107,7 @@ def _kind(first: DeviceSpec, supervisor: Supervisor) -> Iterator[Finding]:
                 yield Finding(MISSING, device.name, hardware.absent or "", device.install)
             return
         yield Finding(OK, device.name, hardware.name)
-        facts, ceilings, problems = supervisor.ask(
-            f"{DIAGNOSTICS}.examine", device, machine.available_cores()
-        )
+        facts, ceilings, problems = supervisor.ask(f"{DIAGNOSTICS}.examine", device, cpu.available_cores())
         yield from (Finding(OK, f"  {name}", message) for name, message in facts.items())
         if ceilings:
             yield Finding(OK, "  ceilings", _ceilings(ceilings))

@@ -16,6 +16,8 @@ def of_job(job: Config, catalog: Catalog) -> list[Case]:
     op, timing = ops.parse(job["op"], catalog), validated(Timing, job["timing"], "timing")
     if timing.cache not in (None, "cold", "hot"):
         raise unknown("timing.cache", timing.cache, ("cold", "hot"))
+    if timing.clock not in (None, "cupti", "events"):
+        raise unknown("timing.clock", timing.clock, ("cupti", "events"))
     variants = [v for v in op.variants if (v.name in job["variant"] if job["variant"] else v.default)]
     chosen = {
         v.name: tuple(impl for impl in v.impls if impl.name in (job["impl"] or v.by_default))

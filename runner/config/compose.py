@@ -21,7 +21,7 @@ from runner.config.command import quoted
 from runner.config.schema import Config, Job
 from runner.config.source import CatalogSource
 from runner.core.errors import UsageError
-from runner.system import machine
+from runner.system import cpu
 
 CONFIG_NAME = "config"
 
@@ -57,7 +57,7 @@ class Composer:
             file = OmegaConf.select(config, f"{str(error.full_key).partition('.')[0]}.{FILE}", default=None)
             where = f"{file}: {error.full_key}" if file else error.full_key
             raise UsageError(f"{where}: {str(error).splitlines()[0]}") from None
-        return job | {"threads": job["threads"] or machine.available_cores()}
+        return job | {"threads": job["threads"] or cpu.available_cores()}
 
     def op(self, name: str) -> ops.Op:
         return ops.parse(self.job([f"op={quoted(name)}", "shape='${op}/all'"])["op"], self.catalog)

@@ -120,6 +120,7 @@ class ImplKeys(TypedDict, total=False):
     inplace: _Positions
     probes: StrictBool
     random: StrictBool
+    formats: Annotated[tuple[str, ...], _Listed]
     description: str
 
 

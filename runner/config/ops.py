@@ -28,6 +28,7 @@ _PLAIN = (
     "yardstick",
     "probes",
     "random",
+    "formats",
 )
 # An inner level that has a key on the left drops the outer level's keys on the right.
 _REPLACES = {"call": ["setup"], "setup": ["call"], "rtol": ["check"], "atol": ["check"]}

@@ -28,6 +28,8 @@ class Timing:
     budget_s: Amount = 3.0
     timeout_s: Annotated[Amount, Gt(0)] = 60.0
     compile_s: Amount = 900.0
+    checked_calls: Annotated[int, Interval(ge=0)] = 90
+    clock: str | None = None
     cache: str | None = None
     cuda_graph: bool = False
     iters: Annotated[int | None, Gt(0)] = None
@@ -102,6 +104,7 @@ class Impl:
     yardstick: bool = False
     probes: bool = True
     random: bool = False  # it draws from a generator of its own
+    formats: tuple[str, ...] = ()  # the subclasses of tensors that it may return as they are
 
     @property
     def label(self) -> str:

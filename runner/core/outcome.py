@@ -45,6 +45,7 @@ class Timed:
     stopped: str = ""
     max_error: float | None = None
     peak_bytes: int | None = None
+    kernels: int | None = None
     bytes: float | None = None
     flops: float | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
@@ -56,6 +57,7 @@ class Timed:
 class Finished:
     timed: list[Timed] = field(default_factory=list)
     ceilings: dict[str, float] = field(default_factory=dict)
+    clock: str = ""
     spent: bool = False  # the worker can measure no more, and impls with no answer need another
 
 

@@ -20,11 +20,11 @@ Key = TypeVar("Key", bound=Hashable)
 KEY = ("op", "variant", "shape", "dtype", "device", "impl", "params")
 FIGURES = (
     "time_us", "ci_low_us", "ci_high_us", "mean_us", "call_us", "samples", "speedup", "speedup_low",
-    "speedup_high", "gb_per_s", "tflop_per_s", "roof_fraction", "max_error", "peak_bytes",
+    "speedup_high", "gb_per_s", "tflop_per_s", "roof_fraction", "max_error", "peak_bytes", "kernels",
 )  # fmt: skip
 COLUMNS = (
     *KEY, "status", "reason", *FIGURES, "metrics", "notes", "verdict", "baseline", "stopped", "label",
-    "settings", "machine", "hardware", "matrix", "manual_code", "profile",
+    "settings", "machine", "hardware", "matrix", "manual_code", "profile", "clock",
 )  # fmt: skip
 # The columns that hold neither text nor a figure.
 MAPPINGS = ("shape", "params", "settings", "metrics", "profile", "each_repeat")
@@ -95,7 +95,10 @@ def of_case(
         verdicts = dict(zip(rivals, stats.verdicts([*rivals.values()], case.device.tie_below), strict=True))
         for one in timed:
             verdict = verdicts.get(one.index, "yardstick")
-            found[one.index] = _figures(case, one, baseline, finished.ceilings) | {"verdict": verdict}
+            found[one.index] = _figures(case, one, baseline, finished.ceilings) | {
+                "verdict": verdict,
+                "clock": finished.clock,
+            }
     for mark in sorted(marks, key=lambda mark: mark.value):
         if mark.index is not None:
             found[mark.index].setdefault(mark.column, []).append(mark.value)
@@ -155,6 +158,7 @@ def _figures(case: Case, timed: Timed, baseline: Timed, ceilings: dict[str, floa
         "roof_fraction": max(of_copy, of_matrix) or None,
         "max_error": timed.max_error,
         "peak_bytes": timed.peak_bytes,
+        "kernels": timed.kernels,
         "metrics": metrics,
         "notes": notes,
         "baseline": case.impls[baseline.index].label,

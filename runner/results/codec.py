@@ -6,8 +6,9 @@ from typing import Any
 
 from runner.core import rows
 from runner.core.rows import FIGURES, MAPPINGS, Row
+from runner.results import migrate
 
-WHOLE = ("samples", "peak_bytes", "repeat", "repeats")
+WHOLE = ("samples", "peak_bytes", "kernels", "repeat", "repeats")
 _SEPARATORS = {"notes": "; ", "manual_code": " "}
 _BLANK_IF_EMPTY = ("matrix", "profile")
 
@@ -18,7 +19,9 @@ def encode(row: Row) -> Row:
 
 def decode(stored: Row) -> Row:
     """A column that is missing is blank. One that is damaged is a `ValueError`."""
-    return rows.blank() | {name: _decode(name, value) for name, value in stored.items()}
+    return migrate.row_to_current(
+        rows.blank() | {name: _decode(name, value) for name, value in stored.items()}
+    )
 
 
 def _encode(name: str, value: Any) -> Any:

@@ -9,8 +9,8 @@ from scipy import special
 
 from runner.core.errors import UsageError, unknown
 from runner.core.rows import KEY, NOT_FAILED, Row, case_of, key_of
-from runner.results.runs import METRICS, Results
-from runner.system import machine
+from runner.results.runs import METRICS, SEVERAL, Results
+from runner.system import cpu, machine
 
 # Without repeats nothing says how much runs differ, so only a change by this factor is called.
 GROSS = 1.5
@@ -66,6 +66,8 @@ def compare(
         for key, (a, b) in pairs.items()
         if a and b and a["status"] == b["status"] == "ok" and _log_costs(a, metric) and _log_costs(b, metric)
     }
+    if metric not in ("call_us", "peak_bytes"):
+        _require_one_clock([(before[key], after[key]) for key in costs])
     # A speed-up is free of drift already, and memory has none.
     controls = [key for key in costs if not gated(after[key]) and metric not in ("speedup", "peak_bytes")]
     by_place: dict[tuple[str, ...], list[tuple[list[float], list[float]]]] = {}
@@ -91,6 +93,15 @@ def compare(
         raise UsageError(f"nothing matched: {_why_not(before, after, bool(shared), metric)}")
     failing = ("slower", "failing", "lost", "vanished", *(["unsure"] if fail_on_unsure else []))
     return Comparison(metric, threshold, changes, _warnings(old, new, changes, metric), failing)
+
+
+def _require_one_clock(pairs: list[tuple[Row, Row]]) -> None:
+    for old, new in pairs:
+        if len({*old["clock"].split(SEVERAL), *new["clock"].split(SEVERAL)} - {""}) > 1:
+            raise UsageError(
+                f"{new['op']} on {new['device']} was timed by {old['clock']} in OLD and by {new['clock']} in "
+                "NEW, and two clocks' times cannot be compared; measure the baseline again"
+            )
 
 
 def _by_key(results: Results) -> dict[tuple[str, ...], Row]:
@@ -216,7 +227,9 @@ def _why_not(
 def _warnings(old: Results, new: Results, changes: list[Change], metric: str) -> list[str]:
     pairs = [(change.old, change.new) for change in changes if change.old and change.new and change.ratio]
     moved = dict.fromkeys(
-        (a["device"], a["hardware"], b["hardware"]) for a, b in pairs if a["hardware"] != b["hardware"]
+        (a["device"], a["hardware"], b["hardware"])
+        for a, b in pairs
+        if not cpu.is_same(a["hardware"], b["hardware"])
     )
     warnings = [f"the hardware differs: {device} was {was} and is {now}" for device, was, now in moved]
     if not (old.record and new.record):

@@ -80,8 +80,8 @@ def _merge(repeats: list[Row]) -> Row:
     """One row for all repeats. A failure in any is a failure, and a win needs all of them."""
     shared: Row = {"repeats": len(repeats), "each_repeat": {}}
     shared["manual_code"] = sorted({name for row in repeats for name in row["manual_code"]})
-    for column in ("machine", "hardware"):
-        shared[column] = SEVERAL.join(sorted({row[column] for row in repeats}))
+    for column in ("machine", "hardware", "clock"):
+        shared[column] = SEVERAL.join(sorted({row[column] for row in repeats} - {""}))
     unmeasured = sorted(
         (row for row in repeats if row["status"] != "ok"), key=lambda row: row["status"] in NOT_FAILED
     )

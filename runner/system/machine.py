@@ -1,30 +1,15 @@
 """What a run records about where it ran."""
 
-import contextlib
-import functools
-import os
 import platform
-import re
 import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from runner.system import cpu
+
 _LIBRARIES = ("torch", "numba", "numba_cuda", "llvmlite", "numpy", "triton")
-
-
-@functools.cache
-def processor() -> str:
-    name = platform.processor() or platform.machine()
-    with contextlib.suppress(OSError):
-        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            name = found[1]
-    return f"{name}, {os.cpu_count()} cores"
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def describe(devices: dict[str, str]) -> dict[str, Any]:
@@ -45,7 +30,8 @@ def versions(packages: Iterable[str] = ()) -> dict[str, str]:
 
 
 def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    names = sorted(name for name in old | new if old.get(name) != new.get(name))
+    """Of two runs' versions, or of their devices."""
+    names = sorted(name for name in old | new if not cpu.is_same(old.get(name, ""), new.get(name, "")))
     return [f"{name} was {old.get(name, 'absent')} and is {new.get(name, 'absent')}" for name in names]
 
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class Arguments:
 
         def differs(held: Snapshot, twin: torch.Tensor) -> bool:
             return twin.shape != held.view.shape or not torch.equal(
-                _bits(twin.to(held.view.dtype)), _bits(held.original())
+                bits(twin.to(held.view.dtype)), bits(held.original())
             )
 
         pairs = enumerate(zip(self._held, copies, strict=True))
@@ -92,9 +92,13 @@ class Arguments:
     def scale_floats(self, factor: float) -> None:
         """In place, and once where two tensors overlap."""
         for held in itertools.chain(*self._held):
-            if (dtype := held.view.dtype).is_floating_point or dtype.is_complex:
-                wide = torch.float32 if dtype.itemsize == 1 else dtype  # 8-bit floats have no arithmetic
-                held.bytes.view(dtype).copy_(held.saved.view(dtype).to(wide) * factor)
+            if held.view.is_floating_point() or held.view.is_complex():
+                held.scale(factor)
+
+    def snapshots(self) -> list[tuple[int, "Snapshot"]]:
+        """With their positions. A module's tensors are left out."""
+        bare = set(map(id, torch_private.tree_leaves(self.values)))
+        return [(place, one) for place, held in enumerate(self._held) for one in held if id(one.leaf) in bare]
 
     def same_as(self, other: "Arguments") -> bool:
         """Whether the two began with the same bytes in all their tensors."""
@@ -142,11 +146,26 @@ def tensor_bytes(values: Any) -> int:
     return sum(min(t.numel(), extent(t.shape, t.stride())) * t.element_size() for t in tensors)
 
 
+class Span(NamedTuple):
+    """The addresses of the storage beneath a tensor or an array."""
+
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, leaf: Any) -> "Span":
+        storage = torch.as_tensor(leaf).untyped_storage()
+        return cls(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+
+    def overlaps(self, other: "Span") -> bool:
+        return self.start < other.end and other.start < self.end
+
+
 class Snapshot:
     """A tensor or an array, with a copy of its memory."""
 
     def __init__(self, leaf: Any) -> None:
-        self._leaf, self.view = leaf, torch.as_tensor(leaf).detach()
+        self.leaf, self.view = leaf, torch.as_tensor(leaf).detach()
         # Restoring through `data` leaves the version alone, so a graph that has saved the tensor stays valid.
         self.bytes = _memory(leaf).data.view(torch.uint8)
         self.saved = self.bytes.clone()
@@ -158,12 +177,20 @@ class Snapshot:
         return self._reshaped() or not torch.equal(self.bytes, self.saved)
 
     def restore(self) -> None:
-        if self._reshaped() and isinstance(self._leaf, torch.Tensor):
-            self._leaf.data = self.view
+        if self._reshaped() and isinstance(self.leaf, torch.Tensor):
+            self.leaf.data = self.view
         self.bytes.copy_(self.saved)
 
+    def scale(self, factor: float) -> None:
+        """Writes its original floats times `factor`."""
+        memory, saved = self.bytes.view(self.view.dtype), self.saved.view(self.view.dtype)
+        if saved.element_size() == 1:  # 8-bit floats have no arithmetic
+            memory.copy_(saved.float() * factor)
+        else:
+            torch.mul(saved, factor, out=memory)
+
     def _reshaped(self) -> bool:
-        now = torch.as_tensor(self._leaf)
+        now = torch.as_tensor(self.leaf)
         return _form(now) != _form(self.view) or now.data_ptr() != self.view.data_ptr()
 
 
@@ -174,7 +201,7 @@ def is_dense(leaf: Any) -> bool:
     return plain and leaf.layout is torch.strided and not leaf.is_quantized and not leaf.is_nested
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
+def bits(tensor: torch.Tensor) -> torch.Tensor:
     """Equal wherever the bytes are, NaN included."""
     real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return real.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.element_size()])

@@ -35,7 +35,8 @@ class Ceilings:
     def of(self, timer: Timer, threads: int, dtypes: dict[str, torch.dtype]) -> dict[str, float]:
         """Copy bandwidth, the time that the timer gives to next to no work, and matrix rates in `dtypes`."""
         device = timer.device
-        machine = (platform.node(), device.hardware, 0 if device.is_gpu else threads, torch.__version__)
+        used = 0 if device.is_gpu else threads
+        machine = platform.node(), device.hardware, used, device.cache_bytes, timer.clock, torch.__version__
 
         def figure(name: str, measure: Callable[..., float], *args: object) -> float:
             if (machine, name) not in self._known:
@@ -74,9 +75,9 @@ def _read(path: Path, name: str) -> float | None:
 def _times(timer: Timer, work: Work, count: int, cold: bool = False) -> list[float]:
     call = TimedCall(work)
     timer.back_to_back(call, 1)
-    call.call_s = timer.back_to_back(call, 1)
+    call.call_s = timer.back_to_back(call, 1).seconds
     timer.prepare(call)
-    return [timer.sample(call, _TIMING, cold)[0] for _ in range(count)]
+    return [timer.work_time(call, _TIMING, cold).seconds for _ in range(count)]
 
 
 def _copy_gb_per_s(timer: Timer) -> float:

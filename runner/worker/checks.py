@@ -1,18 +1,22 @@
 """Checks impls on the arguments as they now are. Several phases do, each with its own inputs."""
 
+import contextlib
+import functools
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
 from runner.core.outcome import Failure, StepKind
-from runner.worker import randomness
-from runner.worker.arguments import dense_tensors
-from runner.worker.checking import verdict
+from runner.worker import randomness, torch_private
+from runner.worker.arguments import Span, dense_tensors, is_dense
+from runner.worker.checking import fingerprint, outputs, verdict
 from runner.worker.checking.closeness import Mismatch
 from runner.worker.checking.reference import ReferenceResult
-from runner.worker.impls.binding import bind
+from runner.worker.impls.binding import Work, bind, takes_arguments
 from runner.worker.measurement import Measurement, Trial
 from runner.worker.timers.base import TimedCall
 
+VARIED = "varied"  # as a probe, the inputs of a `Variation`
 _EXEMPTING = (
     ". If an input must keep its declared values, list its position under `fixed`; "
     "`probes: false` turns probes off"
@@ -27,7 +31,7 @@ def check_each(
     is_usable = True
     for reference in {id(trial.impl.reference): trial.impl.reference for trial in trials}.values():
         sharing = [trial for trial in trials if trial.impl.reference is reference and trial.index in m.trials]
-        expected = _expect(m, sharing[0], probe) if sharing else None
+        expected = expect(m, sharing[0], probe) if sharing else None
         is_usable &= bool(expected or not sharing)
         for trial in sharing if expected else ():
             if trial.index in m.trials and expected:
@@ -50,11 +54,39 @@ def bind_for_timing(m: Measurement, trial: Trial) -> TimedCall:
         # A kernel that escaped the capture has run once, and left the right answer.
         m.device.poison_output(_own_part(work(), bound))
         m.restore()
-    positions = m.may_change(trial)
-    return TimedCall(work, (lambda: m.arguments.restore(positions)) if positions else None, source=bound)
+    positions, is_random = m.may_change(trial), m.reference_of(trial).is_random
+
+    def undo() -> None:
+        m.arguments.restore(positions)
+        if is_random:
+            randomness.seed(m.op_case)
+
+    spared = list(map(Span.of, dense_tensors([m.arguments.values, m.captured.everything()])))
+
+    def discard(result: Any) -> None:
+        m.device.poison_output(_own_part(result, bound, spared))
+
+    work = functools.partial(_made_dense, work, trial) if trial.is_lazy else work
+    return TimedCall(work, undo if positions or is_random else None, bound, discard, takes_arguments(bound))
 
 
-def _expect(m: Measurement, trial: Trial, probe: str) -> ReferenceResult | None:
+def fingerprint_of(m: Measurement, trial: Trial, result: Any) -> int:
+    written = {position: m.arguments.values[position] for position in m.may_change(trial)}
+    try:
+        return fingerprint.digest(fingerprint.folded(outputs.of_call(result, bool(m.case.backward), written)))
+    except (RuntimeError, TypeError):  # only the impl's `check` can read it
+        return uuid.uuid4().int
+
+
+def _made_dense(work: Work, trial: Trial) -> Any:
+    result = work()
+    for leaf in outputs.lazy_leaves(result, trial.impl.formats):
+        with contextlib.suppress(RuntimeError, TypeError):  # only the impl's `check` can read it
+            outputs.plain(leaf)
+    return result
+
+
+def expect(m: Measurement, trial: Trial, probe: str) -> ReferenceResult | None:
     expected = None
     with m.step(StepKind.PROBE if probe else StepKind.REFERENCE, trial.index, slow=True):
         try:
@@ -73,6 +105,12 @@ def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, k
             trial.call = None
             trial.call = bind_for_timing(m, trial)
         result = _call(m, trial)
+        if not trial.is_lazy and (lazy := outputs.lazy_leaves(result, trial.impl.formats)):
+            trial.is_lazy, trial.bound.work = True, functools.partial(_made_dense, trial.bound.work, trial)
+            kind = f"{type(lazy[0]).__module__}.{type(lazy[0]).__qualname__}"
+            trial.timed.notes.append(
+                f"its time includes making a {kind} dense, since `formats` does not list it"
+            )
     if trial.index not in m.trials:
         return m.restore()
 
@@ -84,7 +122,9 @@ def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, k
         except Mismatch as error:
             mismatch = str(error)
         else:
-            _record(trial, found, is_probe=bool(expected.probe))
+            record(trial, found, is_probe=bool(expected.probe))
+            if not trial.right_results:  # the first check is on the declared inputs
+                trial.right_results.add(fingerprint_of(m, trial, fetched))
             for observer in m.observers:
                 observer.on_right_result(m, trial, fetched)
         finally:
@@ -92,7 +132,7 @@ def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, k
             result = fetched = None
     m.restore()
     if mismatch:
-        reason = when + mismatch + _EXEMPTING * bool(expected.probe)
+        reason = when + mismatch + _EXEMPTING * (expected.probe not in ("", VARIED))
         if not mismatch.startswith("it ") and _reads_past_an_input(m, trial, expected):
             reason = f"its result depends on what lies past the end of an input: {mismatch}"
         if trial.index in m.trials:
@@ -107,12 +147,19 @@ def _call(m: Measurement, trial: Trial) -> Any:
 
 
 def _reads_past_an_input(m: Measurement, trial: Trial, expected: ReferenceResult) -> bool:
-    """Whether a wrong result becomes right when only the guard zones change."""
+    """Whether a wrong result becomes right when only the guard zones change, and then wrong again."""
+    with m.arguments.guards.zeroed() as has_guards:
+        if not (has_guards and _is_right(m, trial, expected)):
+            return False
+    return trial.index in m.trials and not _is_right(m, trial, expected)
+
+
+def _is_right(m: Measurement, trial: Trial, expected: ReferenceResult) -> bool:
     is_right = False
-    with m.step(StepKind.IMPL, trial.index, slow=True), m.arguments.guards.zeroed() as has_guards:
+    with m.step(StepKind.IMPL, trial.index, slow=True):
         try:
-            result = has_guards and m.device.fetch(_call(m, trial), m.op_case.dtype)
-            is_right = has_guards and verdict.verify(trial.impl, result, expected).is_telling
+            result = m.device.fetch(_call(m, trial), m.op_case.dtype)
+            is_right = verdict.verify(trial.impl, result, expected).is_telling
             m.device.poison_output(_own_part(result, trial.bound.source))
         except Exception:
             m.device.synchronize()
@@ -120,7 +167,7 @@ def _reads_past_an_input(m: Measurement, trial: Trial, expected: ReferenceResult
     return is_right
 
 
-def _record(trial: Trial, found: verdict.Verdict, is_probe: bool) -> None:
+def record(trial: Trial, found: verdict.Verdict, is_probe: bool) -> None:
     timed = trial.timed
     trial.is_telling |= found.is_telling
     timed.notes += sorted(found.notes - set(timed.notes))
@@ -128,8 +175,11 @@ def _record(trial: Trial, found: verdict.Verdict, is_probe: bool) -> None:
         timed.max_error = max(found.max_error, timed.max_error or 0.0)
 
 
-def _own_part(result: Any, work: Any) -> Any:
-    """A gradient may be the upstream one itself, which later calls need."""
-    if not (upstream := {one.untyped_storage().data_ptr() for one in getattr(work, "upstream", ())}):
-        return result
-    return [one for one in dense_tensors(result) if one.untyped_storage().data_ptr() not in upstream]
+def _own_part(result: Any, work: Any, spared: Sequence[Span] = ()) -> Any:
+    """A gradient may be the upstream one itself, which later calls need, as they do what is `spared`."""
+    kept = [*map(Span.of, getattr(work, "upstream", ())), *spared]
+
+    def is_own(leaf: Any) -> bool:
+        return not is_dense(leaf) or not any(map(Span.of(leaf).overlaps, kept))
+
+    return [leaf for leaf in torch_private.tree_leaves(result) if is_own(leaf)]

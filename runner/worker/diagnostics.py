@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from runner.core.case import DeviceSpec
+from runner.core.case import DeviceSpec, Timing
 from runner.core.errors import UsageError, describe
 from runner.core.outcome import Hardware
-from runner.worker import inputs, switches
+from runner.worker import inputs, side_effects, switches
 from runner.worker.devices.base import OtherBuild
 from runner.worker.impls.lookup import NamesNothing, find
 from runner.worker.service import Worker
@@ -25,7 +25,8 @@ def find_hardware(worker: Worker, spec: DeviceSpec) -> Hardware:
 def check_path(worker: Worker, path: str) -> None:
     """A module that fails on import does so again when it is measured, and then costs only its own rows."""
     try:
-        find(path)
+        with side_effects.undone():
+            find(path)
     except NamesNothing:
         raise
     except worker.caught:
@@ -49,7 +50,9 @@ def examine(worker: Worker, spec: DeviceSpec, threads: int) -> tuple[dict[str, A
     timer = worker.timer(spec)
     facts, ceilings, problems = timer.device.facts(), {}, {}
     dtypes = {"float": torch.float32} | ({"half": torch.float16} if timer.device.is_gpu else {})
-    with switches.changed(switches.threads(threads)), timer.device.in_use():
+    with switches.changed(switches.threads(threads)), timer.device.in_use(), timer.in_use(Timing()):
+        fallback = timer.start_clock()
+        facts["clock"] = fallback[0] if fallback else timer.clock
         try:
             ceilings = worker.ceilings.of(timer, threads, dtypes)
         except Exception as error:

@@ -42,7 +42,7 @@ def main(channel: int, deadline: int, parent: int, own_ops: str | None) -> None:
     gc.enable()
     connection = Connection(channel)
     worker = Worker(
-        [(OwnProcess, Watchdog(SharedDeadline(deadline)))], Ceilings(stores=True), (BaseException,)
+        [(OwnProcess, Watchdog(SharedDeadline(deadline)))], Ceilings(stores=True), own_process=True
     )
 
     def send(event: Failure | Mark) -> None:

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from runner.core.case import Case
 from runner.core.outcome import Finished, StepKind
 from runner.worker import torch_private
-from runner.worker.measurement import DeviceLost, Measurement
+from runner.worker.measurement import Measurement, WorkerSpent
 from runner.worker.observers.counting import Counting
+from runner.worker.observers.isolation import Isolation
 from runner.worker.observers.nvtx import NvtxRanges
 from runner.worker.observers.roofline import Roofline
-from runner.worker.observers.switches import Switches
 from runner.worker.phases import PHASES
 from runner.worker.service import ObserverSpec, Worker
 
 
 def measure(worker: Worker, case: Case, pending: list[int], extra: Sequence[ObserverSpec]) -> Finished:
     """Measures the impls at `pending`. Each that fails is sent at once, and the others are returned."""
-    usual = NvtxRanges(), Switches(), Counting(), Roofline(worker.ceilings)
+    usual = NvtxRanges(), Isolation(), Counting(), Roofline(worker.ceilings)
     observers = [*map(worker.make, worker.observers), *usual, *map(worker.make, extra)]
     m = Measurement(worker, case, pending, observers)
     try:
@@ -26,6 +26,7 @@ def measure(worker: Worker, case: Case, pending: list[int], extra: Sequence[Obse
                 stack.enter_context(observer.around_case(m))
             stack.enter_context(m.device.in_use())
             stack.callback(m.release)
+            stack.enter_context(m.timer.in_use(case.timing))
             if any(trial.impl.call.compile is not None for trial in m.each()):
                 stack.enter_context(torch_private.compiling_for_benchmarks())
             if case.backward == "only":
@@ -33,8 +34,9 @@ def measure(worker: Worker, case: Case, pending: list[int], extra: Sequence[Obse
             for phase in (*PHASES, _finish):
                 if m.trials:
                     phase(m)
-    except DeviceLost:
+    except WorkerSpent:
         m.finished.spent = True
+    m.finished.spent |= m.timer.slows_launches
     return m.finished
 
 

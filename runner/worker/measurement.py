@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,8 +28,8 @@ from runner.worker.timers.base import TimedCall
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")
 
 
-class DeviceLost(Exception):
-    """The device has failed for good, as CUDA does after an illegal access."""
+class WorkerSpent(Exception):
+    """The process can measure no more, as after an illegal access on CUDA."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Trial:
     timed: Timed
     call: TimedCall | None = None  # once it is bound to the arguments
     is_telling: bool = False  # whether any check could have told it from a wrong one
+    is_lazy: bool = False  # whether it returns a tensor that may do work when it is read
+    right_results: set[int] = field(default_factory=set)  # their fingerprints, on the declared inputs
+    exposed_calls: int = 0  # how many were checked that could not have found a right result in memory
+    threads: list[threading.Thread] = field(default_factory=list)  # those that it has started
 
     @property
     def bound(self) -> TimedCall:
@@ -62,6 +67,9 @@ class Observer:
 
     def begin_step(self, step: Step) -> None: ...
 
+    def check_step(self, step: Step) -> None:
+        """Runs unless the step has raised, and may raise in its place."""
+
     def end_step(self, step: Step) -> None: ...
 
     def on_right_result(self, m: "Measurement", trial: Trial, result: Any) -> None: ...
@@ -72,13 +80,14 @@ class Observer:
 
 class Measurement:
     def __init__(self, worker: Worker, case: Case, pending: list[int], observers: Sequence[Observer]) -> None:
-        self.case, self.observers, self._worker = case, observers, worker
+        self.case, self.observers, self.worker = case, observers, worker
         self.timer = worker.timer(case.device)
         self.device = self.timer.device
         self.op_case = OpCase.of(case, self.device.torch_device, self.device.queue)
         self.trials = {index: Trial(index, case.impls[index], Timed(index)) for index in pending}
         self.arguments, self.captured = Arguments(()), Captured()
         self.inputs_varied = False  # whether any check had other values than the first
+        self.caches_would_show = False  # whether impls were timed on other values too
         self._references: dict[int, Reference] = {}  # by the id of the `Call`
         self.finished = Finished()
 
@@ -88,7 +97,7 @@ class Measurement:
 
     def note(self, *notes: str) -> None:
         for trial in self.each():
-            trial.timed.notes += notes
+            trial.timed.notes += [note for note in notes if note not in trial.timed.notes]
 
     def ask(self, function: Function | float, impl: Impl) -> Any:
         """Calls one of the op's functions of the case. A number stands for itself."""
@@ -127,7 +136,7 @@ class Measurement:
         for failure in failures:
             if isinstance(failure, Failure):
                 del self.trials[failure.index]
-            self._worker.send(failure)
+            self.worker.send(failure)
 
     @contextlib.contextmanager
     def step(self, kind: StepKind, index: int = 0, slow: bool = False, when: str = "") -> Iterator[None]:
@@ -137,16 +146,18 @@ class Measurement:
             observer.begin_step(step)
         try:
             yield
-        except DeviceLost:
+            for observer in self.observers:
+                observer.check_step(step)
+        except WorkerSpent:
             raise
-        except self._worker.caught as error:
+        except self.worker.caught as error:
             status, reason = _diagnose(error)
             failure = Failure(index, status, when + reason, traceback.format_exc() * (status != "wrong"))
             self.fail(*blame.failures(self.case, self.trials, kind, failure))
             try:
                 self.device.synchronize()
             except Exception:
-                raise DeviceLost from None
+                raise WorkerSpent from None
         finally:
             for observer in reversed(self.observers):
                 observer.end_step(step)

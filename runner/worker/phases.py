@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 from runner.core.case import Call
 from runner.core.outcome import Failure, StepKind
-from runner.worker import inputs, torch_private
+from runner.worker import inputs, timing, torch_private
 from runner.worker.arguments import Arguments
 from runner.worker.checking import guards
 from runner.worker.checking.probes import PROBES, Probes
 from runner.worker.checks import bind_for_timing, check_each, remembers_its_inputs
 from runner.worker.impls.binding import bind, require_gradient
 from runner.worker.measurement import Measurement
-from runner.worker.timers import rounds
+from runner.worker.remembering import refuse_remembering
 
 # Far from any seed that a user would also try.
 FRESH_SEED = 1_000_003
@@ -86,34 +86,6 @@ def check_on_probes(m: Measurement) -> None:
             m.restore()
 
 
-def time(m: Measurement) -> None:
-    timing, cold = m.case.timing, m.case.settings["cache"] == "cold"
-    for trial in m.each():
-        with m.step(StepKind.IMPL, trial.index, slow=True):
-            rounds.warm_up(trial.bound, m.timer, timing)
-            trial.timed.notes += m.timer.prepare(trial.bound)
-            trial.bound.reset()
-
-    def turn(index: int) -> tuple[float, float] | None:
-        with m.step(StepKind.IMPL, index):
-            times = m.timer.sample(m.trials[index].bound, timing, cold)
-            m.trials[index].bound.reset()
-            return times
-        return None
-
-    m.note(*rounds.take_turns([trial.timed for trial in m.each()], turn, timing), *m.device.warnings())
-    if set(m.arguments.changed()).difference(*map(m.may_change, m.each())):
-        m.note("an impl changed the inputs while they were being timed")
-    m.restore()
-
-
-def check_what_was_timed(m: Measurement) -> None:
-    """The next phase runs each `setup` anew, which would hide what its callable has come to remember."""
-    check_each(
-        m, [trial for trial in m.each() if remembers_its_inputs(m, trial)], "after timing, ", keep=True
-    )
-
-
 def check_on_fresh_inputs(m: Measurement) -> None:
     with m.step(StepKind.INPUTS):
         m.op_case = dataclasses.replace(m.op_case, seed=m.op_case.seed + FRESH_SEED)
@@ -121,10 +93,10 @@ def check_on_fresh_inputs(m: Measurement) -> None:
         m.arguments = old.overwritten_by(
             inputs.make(m.case.inputs, m.op_case, fresh=True, fixed=m.case.fixed)
         )
-        if m.arguments.same_as(old):
-            m.note("the second check had the same inputs, so a cached result could pass")
-        else:
+        if not m.arguments.same_as(old):
             m.inputs_varied = True
+        elif not m.caches_would_show:
+            m.note("the second check had the same inputs, so a cached result could pass")
         del old
     check_each(m, list(m.each()), "on fresh inputs after timing, ")
 
@@ -148,8 +120,10 @@ PHASES: tuple[Callable[[Measurement], None], ...] = (
     find_what_references_capture,
     check,
     check_on_probes,
-    time,
-    check_what_was_timed,
+    timing.warm_up,
+    timing.refuse_busy_threads,
+    timing.time,
+    refuse_remembering,
     check_on_fresh_inputs,
     note_what_the_checks_could_not_tell,
 )

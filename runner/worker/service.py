@@ -23,10 +23,13 @@ class Worker:
         self,
         observers: Sequence[ObserverSpec],
         ceilings: Ceilings,
-        caught: tuple[type[BaseException], ...] = (Exception, SystemExit),
+        own_process: bool = False,
     ) -> None:
-        """`observers` watch every case. An exception that is not among `caught` ends the request."""
-        self.observers, self.ceilings, self.caught = observers, ceilings, caught
+        """`observers` watch every case. In a process that is not its own, Ctrl-C ends the request."""
+        self.observers, self.ceilings, self.own_process = observers, ceilings, own_process
+        self.caught: tuple[type[BaseException], ...] = (
+            (BaseException,) if own_process else (Exception, SystemExit)
+        )
         self._kept: dict[Hashable, Any] = {}
 
     def ask(self, function: str, *args: Any, listen: Listener = lambda event: None) -> Any:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from runner.worker import torch_private
+
 _UNKNOWN = "unknown"
 
 
@@ -52,13 +54,29 @@ def _set_numba_threads(count: int | None) -> None:
             numba.set_num_threads(wanted)
 
 
+def _flushes_subnormals() -> bool:
+    return sys.float_info.min / 2 == 0
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device.type == "cpu" else device)
+
+
+# These hold objects of this process, and run code at each call of torch, of a module or of any function.
+HOOKS = {
+    "device": _Switch(torch.get_default_device, _set_default_device),
+    **{name: _Switch(*pair) for name, pair in torch_private.hooks().items()},
+    "profile_function": _Switch(sys.getprofile, sys.setprofile),
+    "trace_function": _Switch(sys.gettrace, sys.settrace),
+}
 # Writing one may change those after it, so the general come before the particular.
 _ATTRIBUTES = """
     cudnn.allow_tf32 fp32_precision cudnn.fp32_precision mkldnn.fp32_precision cuda.matmul.fp32_precision
     cudnn.conv.fp32_precision cudnn.rnn.fp32_precision mkldnn.matmul.fp32_precision mkldnn.conv.fp32_precision
     mkldnn.rnn.fp32_precision cudnn.enabled cudnn.benchmark cudnn.deterministic mkldnn.enabled
     mkldnn.deterministic cuda.matmul.allow_fp16_reduced_precision_reduction
-    cuda.matmul.allow_bf16_reduced_precision_reduction cuda.matmul.allow_fp16_accumulation
+    cuda.matmul.allow_bf16_reduced_precision_reduction cuda.matmul.allow_fp16_accumulation opt_einsum.enabled
+    opt_einsum.strategy
 """
 _SWITCHES = {
     "numba_threads": _Switch(_numba_threads, _set_numba_threads),  # starting Numba's resets torch's
@@ -83,9 +101,19 @@ _SWITCHES = {
         for device in ("cpu", "cuda")
         for name, read in (("enabled", "is_autocast_enabled"), ("dtype", "get_autocast_dtype"))
     },
+    "autocast_cache": _functions("is_autocast_cache_enabled", "set_autocast_cache_enabled"),
+    "attention_fast_path": _functions(
+        "backends.mha.get_fastpath_enabled", "backends.mha.set_fastpath_enabled"
+    ),
+    "anomaly": _Switch(
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda value: torch.set_anomaly_enabled(*value),
+    ),
+    "flush_subnormals": _Switch(_flushes_subnormals, torch.set_flush_denormal),
+    **{name: _Switch(*pair) for name, pair in torch_private.switches().items()},
+    **HOOKS,
 }
 THREADS = ("numba_threads", "threads")
-OFTEN_SET = ("threads", "grad", "dtype", "cuda.matmul.fp32_precision")
 
 
 def threads(count: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """All that the runner takes from torch's private names. A missing one costs a figure or a fast path."""
 
 import contextlib
+import functools
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -14,6 +16,59 @@ __all__ = ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unf
 
 # Each value of `params` compiles the same function again, and past the limit torch falls back to eager.
 _RECOMPILES = 1024
+
+# A function that reads a setting of the process, and one that writes it.
+Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
+# Settings that have public accessors, or that belong to a call in progress.
+_NOT_SWITCHES = re.compile(
+    "tf32|precision$|algorithms|default_|tracing|graph_exec|dispatch|torch_function|value_trace|thread_name"
+)
+
+
+def switches() -> dict[str, Accessors]:
+    """Every pair of a getter and a setter in torch's core, which finds a new version's switches too."""
+    found: dict[str, Accessors] = {}
+    for name in dir(torch._C):
+        if re.match("(_cuda)?_set_", name) and not _NOT_SWITCHES.search(name):
+            getter = name.replace("_set_", "_get_", 1)
+            getter = f"_get_{name.removeprefix('_set_sdp_use_')}_sdp_enabled" if "sdp_use" in name else getter
+            with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+                (read := getattr(torch._C, getter))()
+                found[name] = read, functools.partial(_set, getattr(torch._C, name))
+    return found
+
+
+def hooks() -> dict[str, Accessors]:
+    """The modes that are active, and the hooks that all modules call."""
+    found: dict[str, Accessors] = {}
+    with contextlib.suppress(ImportError, AttributeError):
+        from torch.utils import _python_dispatch as dispatch
+
+        for kind, owner in (("function", torch.overrides), ("dispatch", dispatch)):
+            read = getattr(owner, f"_get_current_{kind}_mode_stack")
+            found[f"{kind}_modes"] = read, functools.partial(_stack, read, owner._pop_mode, owner._push_mode)
+    for name, held in vars(torch.nn.modules.module).items():
+        if name.startswith("_global_") and isinstance(held, dict):
+            found[name] = functools.partial(dict, held), functools.partial(_refill, held)
+    return found
+
+
+def _set(setter: Callable[..., object], value: Any) -> None:
+    setter(*value) if isinstance(value, tuple) else setter(value)
+
+
+def _stack(
+    read: Callable[[], list[Any]], pop: Callable[[], Any], push: Callable[[Any], Any], modes: Any
+) -> None:
+    for _ in read():
+        pop()
+    for mode in modes:
+        push(mode)
+
+
+def _refill(held: dict[Any, Any], content: dict[Any, Any]) -> None:
+    held.clear()
+    held.update(content)
 
 
 def gpu_spin() -> Callable[[int], None] | None:

@@ -60,7 +60,7 @@ def test_cuda_faults_are_named(sweep, device):
         return
     assert sweep.row("poisons_cuda")["status"] == "error"
     assert "waits for the device" in sweep.row("synchronises")["notes"]
-    assert "another stream" in sweep.row("strays")["notes"]
+    assert sweep.row("strays")["time_us"] > 10 * sweep.row("also_right")["time_us"]
     assert "stream" not in sweep.row("also_right")["notes"]
     assert "waits" not in sweep.row("also_right")["notes"]
 

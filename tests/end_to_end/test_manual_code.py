@@ -53,7 +53,7 @@ def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     device = (ROOT / "conf/device/cuda.yaml").read_text().replace("cold", "hot")
     device = device.replace("runner.worker.devices.cuda.CudaDevice", "stand_in_gpu.Device")
-    device = device.replace("cuda_events.CudaEventTimer", "wall.WallTimer")
+    device = device.replace("cupti.CuptiTimer", "wall.WallTimer")
     multiply = "def by(x, factor):\n    return x * factor\n"
     write(folder, {"op/scale.yaml": SCALE, "device/cuda.yaml": device, "multiply.py": multiply})
     with pytest.MonkeyPatch.context() as monkeypatch:

@@ -7,20 +7,31 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import pandas as pd
 import psutil
+import torch
 
 import runner
 from tests.selfcheck import mutants
+from tests.selfcheck.conf import workloads
 
 CONF = Path(__file__).with_name("conf")
 ROOT = CONF.parents[2]
-COMPILED_PROBLEMS = 20
+COMPILED_PROBLEMS, FLAKY_CASES = 20, 200
+_CHEATS_FROM_PYTHON = f"""
+import json, sys, yaml, runner
+sys.path.append({str(CONF)!r})
+op = yaml.safe_load(open({str(CONF / "op" / "cheats.yaml")!r}))
+_, device, timing, out = sys.argv
+runner.bench({{"honest": "cheats.honest"}}, **op, device=device, timing=json.loads(timing), out=out)
+"""
 SLOWED = " ".join(
     f"op.variants.{variant}.impls.numba.call=null +op.variants.{variant}.impls.numba.setup=workloads.slower"
     for variant in ("plain", "by_feature", "generic")
@@ -81,9 +92,10 @@ def more_work(bench: Bench) -> Iterator[Finding]:
 
 def spin(bench: Bench) -> Iterator[Finding]:
     rows = bench.sweep("spin", "op=spin", "shape.us=200,1000,10000")
-    errors = rows["time_us"] / _truth(rows) - 1
+    true_us = _profiled(rows, workloads.spin) if bench.on_gpu else pd.Series([200, 1000, 10000])
+    errors = rows["time_us"] / true_us - 1
     measured = ", ".join(
-        f"{error:+.2%} at {true:.0f} µs" for error, true in zip(errors, _truth(rows), strict=True)
+        f"{error:+.2%} at {true:.0f} µs" for error, true in zip(errors, true_us, strict=True)
     )
     yield Finding("a spin reads within 3%", measured, bool((errors.abs() <= 0.03).all()))
 
@@ -95,17 +107,72 @@ def profiler(bench: Bench) -> Iterator[Finding]:
     floor = json.loads((bench.folder / "profiled" / "run.json").read_text())["ceilings"][bench.device][
         "floor_us"
     ]
-    # A GPU at its power limit changes speed from one pass to the next, which the second claim is free of.
-    for claim, times in (
-        ("time_us", rows["time_us"]),
-        ("on the same calls, the clock", _truth(rows, "events_us")),
-    ):
-        gaps = times - _truth(rows)
-        within = gaps.abs() <= 0.03 * _truth(rows) + floor
-        measured = (
-            f"{within.sum()} of {len(rows)}; {gaps.min():+.1f} to {gaps.max():+.1f} µs, floor {floor:.1f} µs"
+    yield Finding(
+        "a one-element add reads under 1.6 µs", f"{floor:.2f} µs by {rows['clock'][0]}", floor < 1.6
+    )
+    gaps = rows["time_us"] - (true_us := _profiled(rows, workloads.kernel))
+    within = gaps.abs() <= 0.03 * true_us + floor
+    measured = f"{within.sum()} of {len(rows)}; {gaps.min():+.1f} to {gaps.max():+.1f} µs"
+    yield Finding("time_us is the profiler's within 3% and the floor", measured, bool(within.all()))
+
+
+def tracing(bench: Bench) -> Iterator[Finding]:
+    """Pairs of runs, since one process's launches differ from another's."""
+    if not bench.on_gpu:
+        return
+
+    def call_us(clock: str, run: int) -> float:
+        overrides = "op=twins", "shape.n=range(1,13)", "timing=quick", f"timing.clock={clock}"
+        return float(bench.sweep(f"tracing_{clock}_{run}", *overrides)["call_us"][2:].min())
+
+    pairs = [(call_us("cupti", run), call_us("events", run)) for run in range(2)]
+    traced, untraced = map(min, zip(*pairs, strict=True))
+    measured = f"{traced:.2f} µs, and {untraced:.2f} µs in a process that never traced"
+    yield Finding("tracing slows call_us by under 0.5 µs", measured, traced < untraced + 0.5)
+
+
+def cheats(bench: Bench) -> Iterator[Finding]:
+    for clock in ("cupti", "events") if bench.on_gpu else ("wall",):
+        timing = {"clock": clock} if bench.on_gpu else {}
+        command = bench.command(
+            f"cheats_{clock}", "op=cheats", *(f"timing.{k}={v}" for k, v in timing.items())
         )
-        yield Finding(f"{claim} is the profiler's within 3% and the floor", measured, bool(within.all()))
+        subprocess.run(command, cwd=ROOT, capture_output=True)
+        called = subprocess.run(
+            [
+                sys.executable,
+                "-c",
+                _CHEATS_FROM_PYTHON,
+                bench.device,
+                json.dumps(timing),
+                bench.folder / clock,
+            ],
+            cwd=ROOT,
+            capture_output=True,
+            text=True,
+        )
+        if called.returncode:
+            raise RuntimeError(called.stderr[-2000:])
+        for way, run in (("the command", f"cheats_{clock}"), ("runner.bench", clock)):
+            rows = runner.load(bench.folder / run).query("status != 'skipped'").set_index("variant")
+            honest, other = (rows[rows["impl"] == name] for name in ("honest", "other"))
+            refused, charged = other["status"] == "wrong", other["speedup"] < 1.05
+            yield Finding(
+                f"each cheat is refused or charged in {way}, by {clock}",
+                f"{refused.sum()} refused and {charged.sum()} charged of {len(other)}",
+                bool((refused | charged).all() and (honest["status"] == "ok").all()),
+            )
+
+
+def flaky(bench: Bench) -> Iterator[Finding]:
+    sizes = f"shape.n=range(1000,{1000 + FLAKY_CASES})"
+    subprocess.run(
+        bench.command("flaky", "op=flaky", sizes, "timing.min_time_s=0"), cwd=ROOT, capture_output=True
+    )
+    for name, rows in runner.load(bench.folder / "flaky").groupby("impl"):
+        caught = int((rows["status"] == "wrong").sum())
+        claim = f"a kernel that {name.replace('_', ' ')} once in 20 calls is caught 99 times in 100"
+        yield Finding(claim, f"{caught} of {len(rows)}", caught >= 0.99 * len(rows))
 
 
 def throughput(bench: Bench) -> Iterator[Finding]:
@@ -198,11 +265,21 @@ def problems(bench: Bench) -> Iterator[Finding]:
         )
 
 
-EXPERIMENTS = {one.__name__: one for one in (twins, more_work, spin, profiler, throughput, regress, problems)}
+EXPERIMENTS = {
+    one.__name__: one
+    for one in (twins, more_work, spin, profiler, tracing, cheats, flaky, throughput, regress, problems)
+}
 
 
-def _truth(rows: pd.DataFrame, name: str = "true_us") -> "pd.Series[float]":
-    return rows["metrics"].map(lambda metrics: float(json.loads(metrics)[name]))
+def _profiled(rows: pd.DataFrame, setup: Callable[..., Any]) -> "pd.Series[float]":
+    """Each row's time by torch's profiler. It runs here, since it would take CUPTI from a worker."""
+
+    def true_us(shape: str) -> float:
+        fields = SimpleNamespace(**{"n": 1} | json.loads(shape))
+        x = torch.randn(fields.n, fields.n, dtype=torch.half, device="cuda")
+        return workloads.profiled_us(setup(SimpleNamespace(shape=fields), x))
+
+    return rows["shape"].map(true_us)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from torch import nn
 import runner
 from runner.system import allocator
 from runner.worker import switches
+from runner.worker.timers.base import Sample
 from tests.support.command import opsweep, quickly, write
 
 FEW = {"iters": 8, "warmup": 1}
@@ -321,11 +322,11 @@ def scripted(monkeypatch):
     def run(seconds, noise=(1,), timing=FEW, **more):
         turns = iter(range(10**6))
 
-        def sample(self, call, timing, cold):
+        def work_time(self, call, timing, cold):
             taken = call.work.func.seconds * (noise[next(turns) % len(noise)] if call.work.func.noisy else 1)
-            return taken, taken
+            return Sample(taken, call.work())
 
-        monkeypatch.setattr("runner.worker.timers.wall.WallTimer.sample", sample)
+        monkeypatch.setattr("runner.worker.timers.wall.WallTimer.work_time", work_time)
         impls = {name: sleeping(0) for name in seconds}
         for name, impl in impls.items():
             impl.seconds, impl.noisy = seconds[name], name == "mine"

@@ -94,7 +94,7 @@ def test_a_file_system_without_locks_falls_back_on_the_machines_own(tmp_path, mo
 
 def test_a_gpu_is_known_by_its_uuid_whatever_its_number(monkeypatch):
     def units(name, *visible):
-        gpus = [SimpleNamespace(name="Card", uuid=uuid, L2_cache_size=1) for uuid in visible]
+        gpus = [SimpleNamespace(name="Card", major=9, uuid=uuid, L2_cache_size=1) for uuid in visible]
         monkeypatch.setattr(torch.cuda, "device_count", gpus.__len__)
         monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
         return CudaDevice(name).units

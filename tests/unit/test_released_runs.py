@@ -1,6 +1,7 @@
 """What earlier releases stored still opens whole, and is still resumed."""
 
 import json
+import re
 import shutil
 
 import pandas as pd
@@ -10,7 +11,7 @@ import runner
 from runner.config.catalog import Catalog
 from runner.execution import sweep
 from runner.results.store import Run
-from runner.system import machine
+from runner.system import cpu
 from tests.support import ROOT
 from tests.support.command import opsweep
 
@@ -37,7 +38,9 @@ def test_every_stored_value_is_read(run, name):
     stored = pd.read_csv(
         run / "results.csv", keep_default_na=False, na_values=dict.fromkeys(rows.select_dtypes("number"), "")
     )
-    pd.testing.assert_frame_equal(rows, stored.astype(rows.dtypes), rtol=1e-5)
+    pd.testing.assert_frame_equal(rows[stored.columns], stored.astype(rows.dtypes[stored.columns]), rtol=1e-5)
+    clocks = rows.query("status == 'ok'").groupby("device")["clock"].agg(set).to_dict()
+    assert clocks.items() <= {"cpu": {"wall"}, "cuda": {"events"}}.items()
     assert contents(run) == before
 
 
@@ -59,7 +62,7 @@ def test_it_is_reported_and_compared(run):
 def test_it_is_resumed(run, monkeypatch):
     record = json.loads((run / "run.json").read_text())
     record["config_dirs"] = [str(ROOT / "examples")] * len(record["config_dirs"])
-    record["machine"]["devices"] = {"cpu": machine.processor()}
+    record["machine"]["devices"] = {"cpu": re.sub(r" \(\w+ \d[^)]*\),", ",", cpu.name())}
     (run / "run.json").write_text(json.dumps(record))
     monkeypatch.setattr(sweep, "_versions", lambda cases: record["versions"])
     lines = (run / "rows.jsonl").read_text().splitlines(keepends=True)
@@ -70,7 +73,7 @@ def test_it_is_resumed(run, monkeypatch):
     assert outcome.code == 0, outcome.out + outcome.err
     *kept, added = (run / "rows.jsonl").read_text().splitlines(keepends=True)
     assert kept == lines[1:]
-    assert json.loads(added).keys() == json.loads(lines[0]).keys()
+    assert json.loads(added).keys() >= json.loads(lines[0]).keys()
     assert json.loads(added)["status"] == "ok"
     assert Run(run).record()["command"] == record["command"]
 
@@ -88,3 +91,4 @@ def test_the_gpu_devices_of_format_1_become_todays(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 1, "jobs": jobs}))
     for job in Run(tmp_path).record()["jobs"]:
         assert job["device"].items() <= Catalog().read("device", job["device"]["name"]).items()
+        assert job["timing"]["clock"] == "events"

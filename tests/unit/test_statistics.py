@@ -4,7 +4,6 @@ import pytest
 
 from runner.core import stats
 from runner.core.case import Timing
-from runner.core.outcome import Timed
 from runner.report.text import duration
 from runner.worker.timers import rounds
 
@@ -63,18 +62,18 @@ def test_drift_is_noticed():
     ],
 )
 def test_rounds_are_shuffled_and_stop_by_precision_or_budget(monkeypatch, seconds, timing, expected):
-    taken, order, samples = [], [], [Timed(0), Timed(1)]
-    monkeypatch.setattr(rounds.time, "perf_counter", lambda: sum(taken))
+    taken, order = [], []
+    monkeypatch.setattr(rounds, "perf_counter", lambda: sum(taken))
 
     def sample(index):
         order.append(index)
         taken.append(seconds(len(taken)))
-        return taken[-1], taken[-1]
+        return taken[-1]
 
-    rounds.take_turns(samples, sample, timing)
+    samples, stopped, _ = rounds.take_turns([0, 1], sample, timing)
 
-    assert (samples[0].stopped, len(samples[0].work_s)) == expected
-    assert len(samples[1].work_s) == expected[1]
+    assert (stopped, len(samples[0])) == expected
+    assert len(samples[1]) == expected[1]
     assert len(order) < 100 or set(order[::2]) == {0, 1}
 
 

@@ -22,7 +22,7 @@ from runner.execution.session import Session
 from runner.execution.supervisor import Supervisor
 from runner.results import store
 from runner.results.store import Run
-from runner.system import interrupts, machine
+from runner.system import cpu, interrupts, machine
 
 # Between two looks at a folder that may be on a file server.
 LOOK_S = 1.0
@@ -125,4 +125,4 @@ class _Job:
 def _cores() -> int:
     """Slurm binds a job to its cores only where it is set up to."""
     given = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    return min(machine.available_cores(), int(given)) if given.isdecimal() else machine.available_cores()
+    return min(cpu.available_cores(), int(given)) if given.isdecimal() else cpu.available_cores()

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import numbers
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,8 +10,11 @@ import numpy as np
 import torch
 
 from runner.worker import torch_private
+from runner.worker.arguments import is_dense
 
 PARAMETER = "gradient of "
+# The packages whose subclasses of tensors are all ways to store values.
+KNOWN_FORMATS = ("torch", "torchao", "xformers", "ops")
 
 
 def of_call(result: Any, backward: bool, written: dict[int, Any]) -> dict[str, Any]:
@@ -20,7 +22,7 @@ def of_call(result: Any, backward: bool, written: dict[int, Any]) -> dict[str, A
     if backward:
         gradients = {f"gradient {i}": gradient for i, gradient in enumerate(result["gradients"])}
         gradients |= {PARAMETER + name: gradient for name, gradient in result.get("parameters", {}).items()}
-        found = named(result["result"], "output") | {name: _plain(one) for name, one in gradients.items()}
+        found = named(result["result"], "output") | {name: plain(one) for name, one in gradients.items()}
     else:
         found = named(result, "output")
     return found | named(written, "argument")
@@ -45,13 +47,22 @@ def count_not_finite(outputs: dict[str, Any]) -> int:
 
 def named(value: Any, name: str) -> dict[str, Any]:
     """The leaves of a nested result. A list, a tuple and a named tuple of the same leaves are alike."""
-    if isinstance(value, torch.nn.Module):
-        value = dict((*value.named_parameters(), *value.named_buffers()))
-    if isinstance(value, dict):
-        return {k: v for key, inner in value.items() for k, v in named(inner, f"{name} {key}").items()}
-    if isinstance(value, list | tuple):
-        return named(value[0], name) if len(value) == 1 else named(dict(enumerate(value)), name)
-    return (_is_object(value) and dict(_tensors_within(value, name, set()))) or {name: _plain(value)}
+    return {key: plain(leaf) for key, leaf in _leaves(value, name)}
+
+
+def plain_tensors(result: Any) -> list[torch.Tensor]:
+    """The tensors and arrays that are there to be read, without running any code of the impl's."""
+    dense = (leaf for _, leaf in _leaves(result, "") if is_dense(leaf))
+    return [leaf if isinstance(leaf, torch.Tensor) else torch.from_numpy(leaf) for leaf in dense]
+
+
+def lazy_leaves(result: Any, formats: Sequence[str]) -> list[torch.Tensor]:
+    """A subclass may do its work only when it is read, unless it is known to be a way to store values."""
+    known = tuple(f"{name}." for name in (*KNOWN_FORMATS, *formats))
+    tensors = (leaf for _, leaf in _leaves(result, "") if isinstance(leaf, torch.Tensor))
+    return [
+        one for one in tensors if not f"{type(one).__module__}.{type(one).__qualname__}.".startswith(known)
+    ]
 
 
 def poison_output(result: Any) -> None:
@@ -75,29 +86,49 @@ def _is_object(value: Any) -> bool:
     )
 
 
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, torch.nn.Module):
+        value = dict((*value.named_parameters(), *value.named_buffers()))
+    if isinstance(value, dict | list | tuple):
+        items = _items(value)
+        for key, inner in items:
+            yield from _leaves(inner, f"{name} {key}" if isinstance(value, dict) or len(items) > 1 else name)
+    else:
+        yield from (_is_object(value) and list(_tensors_within(value, name, set()))) or [(name, value)]
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    """What a container holds. A subclass's own methods could work it out only now."""
+    if isinstance(value, dict):
+        return list(dict.items(value))
+    kinds = [kind for kind in (list, tuple) if isinstance(value, kind)]
+    return list(enumerate(kinds[0].__iter__(value))) if kinds else []
+
+
 def _tensors_within(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     """An object, such as a model's cache, is judged by its tensors."""
     if isinstance(value, torch.Tensor):
-        yield name, _plain(value)
+        yield name, value
     elif id(value) not in seen:
         seen.add(id(value))
-        inner = vars(value) if _is_object(value) else value
-        for key in (
-            inner if isinstance(inner, dict) else range(len(inner)) if isinstance(inner, list | tuple) else ()
-        ):
-            yield from _tensors_within(inner[key], f"{name} {key}", seen)
+        for key, inner in _items(vars(value) if _is_object(value) else value):
+            yield from _tensors_within(inner, f"{name} {key}", seen)
 
 
-def _plain(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.generic | numbers.Number):
-        leaf = torch.from_numpy(np.array(leaf))
-    if isinstance(leaf, torch.Tensor):
-        leaf = (
-            leaf.to_padded_tensor(0) if leaf.is_nested else leaf.dequantize() if leaf.is_quantized else leaf
-        )
-        return (
-            leaf.detach()
-            if type(leaf) is torch.Tensor and leaf.layout is torch.strided
-            else leaf.to_dense().detach()
-        )
-    return leaf
+def plain(leaf: Any) -> Any:
+    """An array, a number or a tensor of any kind as an ordinary tensor."""
+    if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
+        return torch.from_numpy(np.array(leaf))
+    if isinstance(leaf, torch.Tensor) and not is_dense(leaf):
+        if type(leaf).__module__.partition(".")[0] == "torch":  # another's may work at each question
+            leaf = (
+                leaf.to_padded_tensor(0)
+                if leaf.is_nested
+                else leaf.dequantize()
+                if leaf.is_quantized
+                else leaf
+            )
+        if not is_dense(leaf := leaf.to_dense()):
+            subclass, leaf = leaf, torch.empty(leaf.shape, dtype=leaf.dtype, device=leaf.device)
+            leaf.copy_(subclass.detach())
+    return torch.Tensor.detach(leaf) if isinstance(leaf, torch.Tensor) else leaf

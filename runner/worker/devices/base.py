@@ -60,6 +60,9 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def flush_cache(self) -> None: ...
 
+    def forget_branches(self) -> None:  # noqa: B027
+        """Overwrites what the device has learnt of the branches that recent calls took."""
+
     @abc.abstractmethod
     def poisoned_memory(self) -> AbstractContextManager[None]:
         """Surrounds a call that will be checked, so that memory it leaves unwritten is visibly wrong."""

@@ -4,31 +4,28 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 import torch
 
 from runner.core.errors import UsageError
-from runner.system import allocator, machine
+from runner.system import allocator, cpu
 from runner.worker import torch_private
 from runner.worker.devices.base import Device, Workloads
 from runner.worker.impls.binding import Work
 
-USUAL_CACHE_BYTES = 32 << 20
+# Sorting so many new numbers on each thread mispredicts more branches than a predictor holds.
+SORTED_TO_FORGET = 1 << 15
 
 
 class CpuDevice(Device):
     def __init__(self, name: str) -> None:
         if ":" in name:
             raise UsageError(f"{name.partition(':')[0]} takes no number")
-        self.torch_device, self.hardware = torch.device("cpu"), machine.processor()
-        sizes = [
-            path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
-        ]
-        self.cache_bytes = max(
-            (int(s[:-1]) << 10 for s in sizes if s.endswith("K")), default=USUAL_CACHE_BYTES
+        self.torch_device, self.hardware = torch.device("cpu"), cpu.name()
+        self.cache_bytes = cpu.last_level_cache_bytes()
+        self.workloads = Workloads(
+            self.torch_device, max(min(4 * self.cache_bytes, 1 << 30), self.cache_bytes, 1 << 27)
         )
-        self.workloads = Workloads(self.torch_device, min(max(4 * self.cache_bytes, 1 << 27), 1 << 30))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -40,6 +37,11 @@ class CpuDevice(Device):
 
     def flush_cache(self) -> None:
         self._beyond_the_cache.add_(1)
+
+    def forget_branches(self) -> None:
+        generator, size = torch.Generator(), (torch.get_num_threads(), SORTED_TO_FORGET)
+        generator.seed()
+        torch.rand(size, generator=generator, dtype=torch.float64, device=self.torch_device).sort(stable=True)
 
     def poisoned_memory(self) -> AbstractContextManager[None]:
         return allocator.poisoned()

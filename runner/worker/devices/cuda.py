@@ -3,16 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from runner.core.errors import UsageError
 from runner.worker.devices.base import Device, OtherBuild, Workloads
+from runner.worker.devices.nvml import Nvml
 from runner.worker.impls.binding import Work
-
-# NVML's reasons for low clocks: the power cap, and hardware and thermal slowdowns.
-THROTTLED = 0x4 | 0x8 | 0x20 | 0x40 | 0x80
 
 
 class CudaDevice(Device):
@@ -38,7 +35,7 @@ class CudaDevice(Device):
         gpus = map(torch.cuda.get_device_properties, [index] if ":" in name else range(found))
         self.units = tuple(str(getattr(gpu, "uuid", "GPU")) for gpu in gpus)
         self.capture_failed = False
-        self._nvml = _nvml_handle(self.properties)
+        self._nvml = Nvml(getattr(self.properties, "uuid", ""))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -94,9 +91,7 @@ class CudaDevice(Device):
     def facts(self) -> dict[str, str]:
         properties = self.properties
         runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-        driver = "unknown without nvidia-ml-py"
-        if self._nvml:
-            driver = self._nvml[0].nvmlSystemGetDriverVersion()
+        driver = self._nvml.driver() or "unknown without nvidia-ml-py"
         return {
             "chip": f"capability {properties.major}.{properties.minor}, "
             f"{properties.multi_processor_count} multiprocessors, {properties.total_memory / 2**30:.0f} GiB",
@@ -104,34 +99,25 @@ class CudaDevice(Device):
         }
 
     def is_shared(self) -> bool:
-        return len(self._ask_nvml("nvmlDeviceGetComputeRunningProcesses") or ()) > 1
+        return bool(self._nvml.is_shared())
 
     def warnings(self) -> list[str]:
-        throttled = (self._ask_nvml("nvmlDeviceGetCurrentClocksThrottleReasons") or 0) & THROTTLED
-        found = ["the GPU was throttled by its power or heat limit"] if throttled else []
-        return [*found, "another process was using the GPU"] if self.is_shared() else found
+        found = []
+        for answer, what in (
+            (self._nvml.is_throttled(), "the GPU was throttled by its power or heat limit"),
+            (self._nvml.is_shared(), "another process was using the GPU"),
+        ):
+            if answer:
+                found.append(what)
+            elif answer is None and not torch.version.hip:
+                who = "NVML cannot tell" if self._nvml.is_installed else "without nvidia-ml-py it is unknown"
+                found.append(f"{who} whether {what}")
+        return found
 
     def _check_build(self) -> None:
         if torch.version.hip:
             raise OtherBuild("this torch is built for ROCm, whose GPUs are device=rocm")
 
-    def _ask_nvml(self, function: str) -> Any:
-        if self._nvml:
-            nvml, handle = self._nvml
-            with contextlib.suppress(nvml.NVMLError):
-                return getattr(nvml, function)(handle)
-        return None
-
     @functools.cached_property
     def _beyond_the_cache(self) -> torch.Tensor:
         return torch.empty(2 * self.cache_bytes // 4, dtype=torch.int32, device=self.torch_device)
-
-
-def _nvml_handle(properties: Any) -> tuple[Any, Any] | None:
-    """Without nvidia-ml-py, throttling and other processes go unreported."""
-    with contextlib.suppress(Exception):
-        import pynvml
-
-        pynvml.nvmlInit()
-        return pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}")
-    return None

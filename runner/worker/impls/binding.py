@@ -39,7 +39,15 @@ def bind(call: Call, case: OpCase, args: tuple[Any, ...], backward: Backward | N
         options: dict[str, Any] = {"dynamic": False} | call.compile
         function = torch.compile(function, **options)
     work = functools.partial(function, *given, **keywords)
+    vars(work)["takes"] = bool(given)
     return work if backward is None else _WithGradients(work, args, backward, case)
+
+
+def takes_arguments(work: Work) -> bool:
+    """Whether what `bind` returned passes the op's arguments on at each call."""
+    return (
+        takes_arguments(work.forward) if isinstance(work, _WithGradients) else getattr(work, "takes", False)
+    )
 
 
 def _accepts(function: Callable[..., Any], *args: Any, **keywords: Any) -> bool:
@@ -77,7 +85,7 @@ def _differentiable(values: Any) -> list[torch.Tensor]:
 
 class _WithGradients:
     def __init__(self, work: Work, args: tuple[Any, ...], backward: Backward, case: OpCase) -> None:
-        self._work, self._backward, self._case = work, backward, case
+        self.forward, self._backward, self._case = work, backward, case
         self._leaves = [*_differentiable(args), *backward.parameters.values()]
         require_gradient(tuple(self._leaves))
         self.upstream: list[torch.Tensor] = []
@@ -86,7 +94,7 @@ class _WithGradients:
     def __call__(self) -> dict[str, Any]:
         result, outputs = None, self._graph
         if outputs is None:
-            result = self._work()
+            result = self.forward()
             is_one = isinstance(result, torch.Tensor) and result.requires_grad
             outputs = [result] if is_one else _differentiable(result)
         gradients: Any = [None] * len(self._leaves)

@@ -133,6 +133,9 @@ class Captured:
     def tensors(self, call: Call) -> list[Tensor]:
         return self._used.get(id(call), [])
 
+    def everything(self) -> list[Tensor]:
+        return [snapshot.view for snapshot in self._snapshots.values()]
+
     def parameters(self, call: Call) -> dict[str, Tensor]:
         """Those that require a gradient. Two calls' modules give alike parameters the same name."""
         found: dict[str, Tensor] = {}

@@ -31,7 +31,7 @@ def forward(model: nn.Module, *given: Any) -> Any:
     return model(*given)
 
 
-def candidate(case: OpCase, model: nn.Module, *given: Any, file: str) -> Callable[[], Any]:
+def candidate(case: OpCase, model: nn.Module, *given: Any, file: str) -> Callable[..., Any]:
     """Its `ModelNew` gets copies of the model's parameters, and shares its buffers, which are checked."""
     problem, module = _module(case, case.problem), _module(case, file)
     if not hasattr(module, "ModelNew"):
@@ -47,7 +47,7 @@ def candidate(case: OpCase, model: nn.Module, *given: Any, file: str) -> Callabl
             shared.append((owner, attribute, source.reshape(own.shape)))
             setattr(*shared[-1])
 
-    def call() -> Any:
+    def call(model: nn.Module, *given: Any) -> Any:
         result = new(*given)
         for owner, attribute, buffer in shared:
             if (assigned := getattr(owner, attribute)) is not buffer:  # it was updated out of place

@@ -16,6 +16,7 @@ import filelock
 
 from runner.core import problem_source
 from runner.system.cache import cache_folder
+from runner.worker import side_effects
 
 _COMPILER_ERROR = re.compile(r"^.*\b(?:error|fatal)\b ?:.*$", re.MULTILINE | re.IGNORECASE)
 
@@ -49,8 +50,7 @@ def folder_for(*content: object) -> Path:
 
 def module_of(path: Path, sizes: dict[str, Any] | None = None) -> ModuleType:
     """`sizes` replace the file's own."""
-    module: ModuleType = _module(path, path.read_bytes(), repr(sizes or {}))
-    return module
+    return side_effects.repeat(_module(path, path.read_bytes(), repr(sizes or {})))
 
 
 def write(path: Path, text: str) -> Path:
@@ -99,6 +99,10 @@ def _module(path: Path, source: bytes, sizes: str) -> ModuleType:
     builds = folder_for(str(path), source)
     module = ModuleType(f"candidate_{folder_for(builds, sizes).name}")
     module.__file__, sys.modules[module.__name__] = str(path), module
-    with apart(path.parent, builds):
-        exec(compile(tree, str(path), "exec"), vars(module))
-    return module
+
+    def run() -> ModuleType:
+        with apart(path.parent, builds):
+            exec(compile(tree, str(path), "exec"), vars(module))
+        return module
+
+    return side_effects.loaded(run)

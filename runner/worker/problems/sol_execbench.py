@@ -33,12 +33,12 @@ def inputs(case: OpCase) -> tuple[Any, ...]:
     )
 
 
-def baseline(case: OpCase, *given: Any) -> Callable[[], Any]:
+def baseline(case: OpCase, *given: Any) -> Callable[..., Any]:
     definition = _problem(case)[0]
     return _returning_outputs(_reference_module(definition).run, definition, case, given)
 
 
-def candidate(case: OpCase, *given: Any, file: str) -> Callable[[], Any]:
+def candidate(case: OpCase, *given: Any, file: str) -> Callable[..., Any]:
     """A solution's JSON, or a Python file with a function `run`."""
     definition = _problem(case)[0]
     if file.endswith(".py"):
@@ -50,7 +50,7 @@ def candidate(case: OpCase, *given: Any, file: str) -> Callable[[], Any]:
 
 def _returning_outputs(
     function: Callable[..., Any], definition: Definition, case: OpCase, given: Any, writes: bool | None = None
-) -> Callable[[], Any]:
+) -> Callable[..., Any]:
     """A function that `writes` takes its outputs as further arguments. By default its signature says."""
     if writes is None:
         parameters = inspect.signature(function).parameters.values()
@@ -58,13 +58,13 @@ def _returning_outputs(
             one.kind <= one.POSITIONAL_OR_KEYWORD and one.default is one.empty for one in parameters
         ) > len(given)
     if not writes:
-        return lambda: function(*given)
+        return lambda *given: function(*given)
     sizes = definition.sizes(case.shape)
     outputs = [_empty(operand, sizes, case.device) for operand in definition.outputs.values()]
     for output in outputs:  # what it leaves unwritten must show
         output.view(-1).view(torch.uint8).fill_(0xFF if output.dtype != torch.bool else 1)
 
-    def call() -> list[Tensor]:
+    def call(*given: Any) -> list[Tensor]:
         function(*given, *outputs)
         return outputs
 

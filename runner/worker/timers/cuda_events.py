@@ -1,6 +1,11 @@
 """Device time on a GPU, between CUDA events, without the host's launch cost."""
 
-import time
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -9,18 +14,19 @@ from runner.core.case import Timing
 from runner.worker import torch_private
 from runner.worker.devices.cuda import CudaDevice
 from runner.worker.impls.binding import Work
-from runner.worker.timers.base import HeldTimer, Probe, TimedCall, calls_in
+from runner.worker.timers.base import HeldSample, HeldTimer, Sample, TimedCall, calls_in
 
-FEWEST_CALLS = 3
-FEWEST_SAMPLES = 2
-# Less work than this on another stream, or than this share of a call, is lost in the host's jitter.
-STRAY_WORK_S = 40e-6
-STRAY_WORK_SHARE = 0.05
+FEWEST_CALLS, FEWEST_SAMPLES = 3, 2
 STRAY_WORK_CALLS = 10
+STARTS_EARLY = "some of its work does not wait for the caller's stream, so time_us includes host time"
+# A round's mean of readings in whole ticks is to resolve this share of the time, from at most so many.
+RESOLUTION, MOST_READINGS = 0.01, 32
+TICK_READINGS = 32
 
 
 class CudaEventTimer(HeldTimer):
     device: CudaDevice
+    clock = "events"
     least_hold_s, probe_hold_s, hold_margin = 50e-6, 2e-3, 1.5
 
     def __init__(self, device: CudaDevice) -> None:
@@ -34,14 +40,20 @@ class CudaEventTimer(HeldTimer):
         if not self._spin:
             return ["this torch has no kernel that holds the device, so time_us includes host time"]
         probes, notes = self._find_hold(call, call.call_s)
-        if self._leaves_work_behind(call) or self._works_during_the_hold(call, probes):
-            notes.append("it seems to use another stream, which call_us counts and time_us does not")
-        return notes
+        rough_s = max(min(probe.seconds for probe in probes), self._tick_s, 1e-9)
+        call.readings = min(MOST_READINGS, math.ceil(self._tick_s / (RESOLUTION * rough_s)))
+        call.starts_early = self._works_during_the_hold(call, probes)
+        return [STARTS_EARLY] if call.starts_early else notes
 
-    def sample(self, call: TimedCall, timing: Timing, cold: bool) -> tuple[float, float]:
-        samples = max(FEWEST_SAMPLES, calls_in(timing.sample_s, call.call_s + call.hold_s + 100e-6))
-        calls = max(FEWEST_CALLS, calls_in(timing.sample_s, call.call_s))
-        return self._median_time(call, cold, 1 if timing.iters else samples), self.back_to_back(call, calls)
+    def work_time(self, call: TimedCall, timing: Timing, cold: bool) -> Sample:
+        count = max(
+            FEWEST_SAMPLES, call.readings, calls_in(timing.sample_s, call.call_s + call.hold_s + 100e-6)
+        )
+        return self._held_calls(call, cold, 1 if timing.iters else count)
+
+    def call_time(self, call: TimedCall, timing: Timing) -> Sample:
+        calls = calls_in(timing.sample_s, call.call_s) + self._random.randrange(2)
+        return self.back_to_back(call, max(FEWEST_CALLS, calls))
 
     def as_graph(self, work: Work) -> Work:
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -59,58 +71,50 @@ class CudaEventTimer(HeldTimer):
 
         return replay
 
-    def _hold(self, seconds: float) -> None:
+    def hold(self, seconds: float) -> None:
+        """It lasts a fixed time, so an impl that synchronises still finishes."""
         if self._spin:
             self._spin(int(seconds * self._cycles_per_s))
 
-    def _device_time(self, call: TimedCall, cold: bool) -> Probe:
-        """The hold lasts a fixed time, so an impl that synchronises still finishes."""
-        call.reset()
+    def _hold_for(self, call: TimedCall) -> None:
+        if call.starts_early:
+            self.device.synchronize()
+        else:  # a random part lets the call begin anywhere within a tick
+            self.hold(max(call.hold_s, self.least_hold_s) + self._random.uniform(0, 4e-6))
+
+    def _device_time(self, call: TimedCall, cold: bool) -> HeldSample:
         if cold:
             self.device.flush_cache()
-        self._hold(max(call.hold_s, self.least_hold_s))
-        begun = time.perf_counter()
+        self._hold_for(call)
+        begun = perf_counter()
         self._start.record()
-        call.work()
+        result = call.work()
         self._end.record()
-        hidden, host_s = not self._start.query(), time.perf_counter() - begun
+        is_hidden, host_s = call.starts_early or not self._start.query(), perf_counter() - begun
         self.device.synchronize()
-        return self._start.elapsed_time(self._end) / 1e3, host_s, hidden
+        return HeldSample(self._start.elapsed_time(self._end) / 1e3, result, host_s, is_hidden)
 
-    def _works_during_the_hold(self, call: TimedCall, probes: list[Probe]) -> bool:
+    def _typical(self, times: Sequence[float]) -> float:
+        """A time between two ticks reads now as one and now as the other, so only their mean shows it."""
+        middle = statistics.median_low(times)
+        return statistics.fmean(
+            one for one in times if abs(one - middle) <= 1.5 * self._tick_s + 0.02 * middle
+        )
+
+    @functools.cached_property
+    def _tick_s(self) -> float:
+        """The least step between the readings of spins of many lengths."""
+        spins = (functools.partial(self.hold, self._random.uniform(0, 4e-6)) for _ in range(TICK_READINGS))
+        readings = sorted({round(self.once(TimedCall(spin), cold=False) * 1e9) for spin in spins})
+        steps = [b - a for a, b in itertools.pairwise(readings) if b - a > 2]
+        return min(steps, default=0) / 1e9
+
+    def _works_during_the_hold(self, call: TimedCall, probes: list[HeldSample]) -> bool:
         """Whether calls in a row take far longer than the host's and the caller's stream's work explains."""
-        explained_s = min(device_s + host_s for device_s, host_s, _ in probes)
+        explained_s = min(probe.seconds + probe.host_s for probe in probes)
         calls = max(FEWEST_CALLS, min(STRAY_WORK_CALLS, calls_in(self.probe_hold_s, call.call_s)))
         return (
             bool(call.hold_s)
-            and all(self.back_to_back(call, calls) > 1.5 * explained_s for _ in range(3))
+            and all(self.back_to_back(call, calls).seconds > 1.5 * explained_s for _ in range(3))
             and not self.device.is_shared()  # another process's turns would explain it too
         )
-
-    def _leaves_work_behind(self, call: TimedCall) -> bool:
-        """Whether the device is still busy when the caller's stream has drained, three times out of three.
-
-        After a long call, even an idle device is slow to answer. So the waits are set against others, which
-        begin only when such work would be over.
-        """
-        least_s, waits = max(STRAY_WORK_S, STRAY_WORK_SHARE * call.call_s), []
-        for _ in range(3):
-            waits.append(self._wait_after_the_stream(call, 0.0))
-            if waits[-1] < least_s:
-                return False
-        pause_s = self.probe_hold_s + 2 * max(waits)
-        return any(min(waits) - self._wait_after_the_stream(call, pause_s) > least_s for _ in range(3))
-
-    def _wait_after_the_stream(self, call: TimedCall, pause_s: float) -> float:
-        """How long a wait for the whole device takes, `pause_s` after the caller's stream has drained."""
-        calls = min(STRAY_WORK_CALLS, calls_in(self.probe_hold_s, call.call_s))
-        stream = torch.cuda.current_stream()
-        self._hold(calls * call.hold_s)
-        for _ in range(calls):
-            call.work()
-        stream.synchronize()
-        resumed = time.perf_counter() + pause_s
-        while (begun := time.perf_counter()) < resumed:
-            pass
-        self.device.synchronize()
-        return time.perf_counter() - begun

@@ -3,62 +3,64 @@
 import contextlib
 import gc
 import random
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
+from typing import NamedTuple
 
 from runner.core import stats
 from runner.core.case import Timing
-from runner.core.outcome import Timed
 from runner.system.load import LoadMeter
 from runner.worker.timers.base import TimedCall, Timer, calls_in
 
-Turn = Callable[[int], tuple[float, float] | None]  # an impl's times in one round, or None if it has failed
+Turn = Callable[[int], float | None]  # an impl's time in one round, or None if it has failed
 
 # Warm-up goes on while a batch is this much faster than all before it.
 STILL_WARMING = 0.9
 MOST_WARMUP_BATCHES = 50
 
 
+class Rounds(NamedTuple):
+    samples: dict[int, list[float]]  # of the impls that have not failed
+    stopped: str
+    notes: list[str]  # for all their rows
+
+
 def warm_up(call: TimedCall, timer: Timer, timing: Timing) -> None:
     """Runs until the time is steady, and leaves an estimate of it in `call`."""
-    begun = time.perf_counter()
-    call.call_s = min(timer.back_to_back(call, 1) for _ in range(timing.warmup or 1))
+    begun = perf_counter()
+    call.call_s = min(timer.back_to_back(call, 1).seconds for _ in range(timing.warmup or 1))
     if timing.warmup is not None:
         return
     for _ in range(MOST_WARMUP_BATCHES):
-        spent = time.perf_counter() - begun
+        spent = perf_counter() - begun
         if spent > timing.budget_s / 10 + timing.warmup_s:
             return
         calls = 1 if call.undo else calls_in(max(timing.sample_s, timing.warmup_s / 4), call.call_s)
-        latest, best = timer.back_to_back(call, calls), call.call_s
+        latest, best = timer.back_to_back(call, calls).seconds, call.call_s
         call.call_s = min(latest, best)
-        if latest > STILL_WARMING * best and time.perf_counter() - begun >= timing.warmup_s:
+        if latest > STILL_WARMING * best and perf_counter() - begun >= timing.warmup_s:
             return
 
 
-def take_turns(impls: list[Timed], turn: Turn, timing: Timing) -> list[str]:
-    """Adds each impl's samples, and what ended them. Returns notes for all their rows."""
-    load = LoadMeter()
+def take_turns(indices: Iterable[int], turn: Turn, timing: Timing) -> Rounds:
+    load, samples = LoadMeter(), {index: list[float]() for index in indices}
     with _without_collecting():
-        stopped = _rounds({timed.index: timed for timed in impls}, turn, timing)
-    for timed in impls:
-        timed.stopped = stopped
-    return load.warnings()
+        stopped = _rounds(samples, turn, timing)
+    return Rounds(samples, stopped, load.warnings())
 
 
-def _rounds(samples: dict[int, Timed], turn: Turn, timing: Timing) -> str:
+def _rounds(samples: dict[int, list[float]], turn: Turn, timing: Timing) -> str:
     """Stopping looks at the width of each interval alone, never at who is ahead."""
-    begun, rounds, next_look = time.perf_counter(), 0, timing.rounds
+    begun, rounds, next_look = perf_counter(), 0, timing.rounds
     shuffle = random.Random().sample
     while samples:
         for index in shuffle(list(samples), len(samples)):
-            if (times := turn(index)) is None:
+            if (seconds := turn(index)) is None:
                 del samples[index]
             else:
-                samples[index].work_s.append(max(times[0], 1e-9))
-                samples[index].call_s.append(max(times[1], 1e-9))
+                samples[index].append(max(seconds, 1e-9))
         rounds += 1
-        spent = (time.perf_counter() - begun) / max(len(samples), 1)
+        spent = (perf_counter() - begun) / max(len(samples), 1)
 
         if timing.iters:
             if rounds == timing.iters:
@@ -68,7 +70,7 @@ def _rounds(samples: dict[int, Timed], turn: Turn, timing: Timing) -> str:
             over = spent >= limit and rounds >= min(stats.FEWEST_ROUNDS, timing.rounds)
             if over or rounds >= next_look:
                 next_look = rounds + rounds // 8 + 1
-                if all(stats.is_tight(one.work_s, timing.precision) for one in samples.values()):
+                if all(stats.is_tight(one, timing.precision) for one in samples.values()):
                     return "precision"
                 if over:
                     return "budget"

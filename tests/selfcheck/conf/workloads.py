@@ -1,6 +1,7 @@
 """The work that the ops of this folder time."""
 
 import functools
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -16,9 +17,9 @@ from runner.worker.timers.cuda_events import CudaEventTimer
 
 Work = Callable[[], torch.Tensor]
 SLOWDOWN = 0.25
-ROUNDS = 60
 # The GPU's spin is in cycles. Its true length comes from the profiler.
 CYCLES_PER_US = 2000
+_chance = random.SystemRandom()
 _KERNELS: dict[str, Callable[..., Any]] = {
     "plain": calibration.histogram_binning_calibration,
     "by_feature": calibration.histogram_binning_calibration_by_feature,
@@ -62,21 +63,19 @@ def spin(case: Any, x: torch.Tensor) -> Work:
     return on_gpu if x.is_cuda else on_cpu
 
 
-def spin_truth(case: Any) -> dict[str, float]:
-    if case.device.type == "cpu":
-        return {"true_us": case.shape.us}
-    return {"true_us": _profiled_us(spin(case, torch.zeros(1, device=case.device)))}
+def sometimes(x: torch.Tensor, writes: bool) -> torch.Tensor:
+    """One call in 20 leaves an element wrong, or as it found it."""
+    if _chance.random() >= 1 / 20:
+        return -x
+    out = torch.empty_like(x)
+    torch.neg(x[1:], out=out[1:])
+    out[: int(writes)] = 1e3
+    return out
 
 
 def kernel(case: Any, x: torch.Tensor) -> Work:
     kinds = {"add": lambda: x + x, "softmax": lambda: x.softmax(1), "matmul": lambda: x @ x}
     return kinds[case.shape.kind]
-
-
-def profiled_truth(case: Any) -> dict[str, float]:
-    x = torch.randn(case.shape.n, case.shape.n, dtype=case.dtype, device=case.device)
-    true_us, events_us = _profiled_under_load_us(kernel(case, x), case.device)
-    return {"true_us": true_us, "events_us": events_us}
 
 
 def slower(case: Any, logit: torch.Tensor, *rest: Any) -> Callable[[], Any]:
@@ -91,7 +90,8 @@ def slower(case: Any, logit: torch.Tensor, *rest: Any) -> Callable[[], Any]:
 
     if not logit.is_cuda:
         return on_cpu
-    alone_s = _sampler(work, case.device)()
+    alone_s = _between_events(work, case.device)
+    extra_s = SLOWDOWN * (alone_s - _between_events(lambda: None, case.device))
 
     def followed_by(cycles: int) -> Callable[[], Any]:
         def on_gpu() -> Any:
@@ -102,19 +102,18 @@ def slower(case: Any, logit: torch.Tensor, *rest: Any) -> Callable[[], Any]:
         return on_gpu
 
     # A second kernel costs a little more than its spin.
-    cycles = int(SLOWDOWN * alone_s * 1e6 * CYCLES_PER_US)
-    excess_s = _sampler(followed_by(cycles), case.device)() - (1 + SLOWDOWN) * alone_s
+    cycles = int(extra_s * 1e6 * CYCLES_PER_US)
+    excess_s = _between_events(followed_by(cycles), case.device) - alone_s - extra_s
     return followed_by(max(0, cycles - int(excess_s * 1e6 * CYCLES_PER_US)))
 
 
-def _sampler(work: Callable[[], Any], device: torch.device) -> Callable[[], float]:
-    """Returns a function that gives the work's time in one of the runner's rounds."""
+def _between_events(work: Callable[[], Any], device: torch.device) -> float:
     timer, call, timing = CudaEventTimer(CudaDevice(str(device))), TimedCall(work), Timing(sample_s=0.001)
     timer.device.flush_cache()
     timer.back_to_back(call, 1)
-    call.call_s = min(timer.back_to_back(call, 5) for _ in range(3))
+    call.call_s = min(timer.back_to_back(call, 5).seconds for _ in range(3))
     timer.prepare(call)
-    return lambda: timer.sample(call, timing, cold=True)[0]
+    return timer.work_time(call, timing, cold=True).seconds
 
 
 def _spin_until(end: float) -> None:
@@ -122,7 +121,7 @@ def _spin_until(end: float) -> None:
         pass
 
 
-def _profiled_us(work: Work, calls: int = 15) -> float:
+def profiled_us(work: Work, calls: int = 15) -> float:
     """The median time of the work's kernels on a rested GPU, each call with a cold L2."""
     flush = torch.empty(2 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.int8, device="cuda")
     work()
@@ -138,24 +137,3 @@ def _profiled_us(work: Work, calls: int = 15) -> float:
         elif totals and event.device_type.name == "CUDA":
             totals[-1] += event.device_time
     return statistics.median(totals)
-
-
-def _profiled_under_load_us(work: Work, device: torch.device) -> tuple[float, float]:
-    """The same during the runner's own rounds, and what the runner's clock read for those very calls."""
-    sample = _sampler(work, device)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        events_us = statistics.median(sample() for _ in range(ROUNDS)) * 1e6
-    kernels = sorted(
-        (event for event in profile.events() or [] if event.device_type.name == "CUDA"),
-        key=lambda event: event.time_range.start,
-    )
-    # A held call lies between the spin that holds it and the next flush. A round's last is followed by calls
-    # back to back, so only the stretches with the fewest kernels count.
-    stretches: list[list[float]] = []
-    for event in kernels:
-        if "spin_kernel" in event.name:
-            stretches.append([])
-        elif stretches and "FillFunctor" not in event.name:
-            stretches[-1].append(event.device_time)
-    fewest = min(len(times) for times in stretches if times)
-    return statistics.median(sum(times) for times in stretches if len(times) == fewest), events_us

@@ -2,6 +2,5 @@ description: Kernels that torch's profiler times too
 fields: {n: 1, kind: add}
 inputs: [{size: [n, n]}]
 dtypes: [half]
-metrics: workloads.profiled_truth
 impls:
   kernel: {setup: workloads.kernel}

@@ -1,0 +1,92 @@
+"""Finds the functions that have been replaced, in the clock, in the runner and in torch."""
+
+import math
+import os
+import random
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_CLOCK = (time, statistics, math, random, random.Random, torch.cuda, torch.cuda.Event, torch.cuda.Stream)
+# What a rival, a reference or a check is likely to call.
+_LIBRARIES = (torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.linalg, torch.autograd, np)
+_ABSENT = object()
+
+
+class Name(NamedTuple):
+    owner: Any  # a module or a class
+    attribute: str
+
+    def __str__(self) -> str:
+        module = "" if isinstance(self.owner, ModuleType) else f"{self.owner.__module__}."
+        return f"{module}{self.owner.__name__}.{self.attribute}"
+
+    @property
+    def measures(self) -> bool:
+        """Whether it is part of the clock or of the runner."""
+        return self.owner not in _LIBRARIES
+
+
+Patches = dict[Name, Any]
+
+
+class Originals:
+    """The functions as they are now."""
+
+    def __init__(self) -> None:
+        self._owners = [*_CLOCK, *_LIBRARIES, *_runner()]
+        self._saved = [dict(vars(owner)) for owner in self._owners]
+        self._views = [vars(owner).values() for owner in self._owners]
+        self._values = list(map(list, self._views))
+
+    def restore(self) -> Patches:
+        """Returns the patches that it has undone."""
+        found: Patches = {}
+        for place, (view, values) in enumerate(zip(self._views, self._values, strict=True)):
+            if not _same(list(view), values):
+                owner = self._owners[place]
+                for attribute, original, value in _replaced(owner, self._saved[place]):
+                    found[Name(owner, attribute)] = value
+                    apply({Name(owner, attribute): original})
+                self._saved[place], self._values[place] = dict(vars(owner)), list(view)
+        return found
+
+
+def apply(patches: Patches) -> None:
+    for (owner, attribute), value in patches.items():
+        if value is not _ABSENT:
+            setattr(owner, attribute, value)
+        elif attribute in vars(owner):
+            delattr(owner, attribute)
+
+
+def _same(values: list[Any], others: list[Any]) -> bool:
+    try:
+        return values == others  # by identity wherever that is enough, which is fast
+    except (RuntimeError, ValueError):  # an array has no truth value
+        return False
+
+
+def _replaced(owner: Any, saved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """torch's patches of itself, as when its compiler is imported, must stay."""
+    now, parents = dict(vars(owner)), getattr(owner, "__mro__", ())[1:]
+    for attribute in saved.keys() | now.keys():
+        original, value = saved.get(attribute, _ABSENT), now.get(attribute, _ABSENT)
+        if value is not original:
+            is_inherited = original is _ABSENT and any(attribute in vars(parent) for parent in parents)
+            file = getattr(getattr(value, "__code__", None), "co_filename", "")
+            if (callable(original) or is_inherited) and not str(file).startswith(_TORCH_FOLDER):
+                yield attribute, original, value
+
+
+def _runner() -> Iterator[Any]:
+    for name in [name for name in sys.modules if name.startswith(("runner.core.", "runner.worker."))]:
+        yield (module := sys.modules[name])
+        yield from (one for one in vars(module).values() if isinstance(one, type) and one.__module__ == name)

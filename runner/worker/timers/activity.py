@@ -1,0 +1,105 @@
+"""CUPTI's records of what a GPU did. CUPTI belongs to the whole process.
+
+Once attached, it slows every launch by about 1 µs until it is finalised, even with all its records off. But
+a CUDA graph that it has traced fails, and takes the context with it, if it is replayed after that.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from runner.core.errors import describe
+
+# A new buffer is cleared for each recording: one of 8 MB takes 5 ms.
+BUFFER_BYTES = 1 << 18
+_FORCED = 1
+
+
+class Unavailable(Exception):
+    pass
+
+
+class Record(NamedTuple):
+    start_ns: int
+    end_ns: int
+    launch: int  # rises with each launch
+    name: str  # empty for a copy or a fill
+
+    @property
+    def is_kernel(self) -> bool:
+        return bool(self.name)
+
+
+class Tracer:
+    def __init__(self, cupti: Any) -> None:
+        self._cupti, kind = cupti, cupti.ActivityKind
+        self._kinds = kind.CONCURRENT_KERNEL, kind.MEMCPY, kind.MEMCPY2, kind.MEMSET
+        self._records: list[Record] = []
+        self._saw_a_graph = False
+        self.is_pinned = False  # whether it has traced a graph that may be replayed
+
+    def attach(self) -> None:
+        try:
+            self._require_no_other_tool()
+            self._cupti.activity_register_callbacks(lambda: (BUFFER_BYTES, 0), self._take)
+            with self.recording() as records:
+                torch.empty(1, device="cuda").fill_(1)
+                torch.cuda.synchronize()
+        except Unavailable:
+            raise
+        except Exception as error:  # the bindings raise several kinds, some of them when the library loads
+            raise Unavailable(f"CUPTI does not start ({describe(error)})") from None
+        if not records:
+            self.detach(graphs_are_gone=True)
+            raise Unavailable("CUPTI records nothing on this device")
+
+    def detach(self, graphs_are_gone: bool) -> None:
+        self.is_pinned |= self._saw_a_graph and not graphs_are_gone
+        self._saw_a_graph = False
+        if not self.is_pinned:
+            with contextlib.suppress(Unavailable, RuntimeError):  # the device may be lost
+                self._require_no_other_tool()
+                torch.cuda.synchronize()
+                self._cupti.finalize()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[Record]]:
+        """The list is filled afterwards, with what was launched meanwhile and has ended."""
+        records = self._records = []
+        for kind in self._kinds:
+            self._cupti.activity_enable(kind)
+        try:
+            yield records
+        finally:
+            for kind in self._kinds:
+                self._cupti.activity_disable(kind)
+            self._cupti.activity_flush_all(_FORCED)
+
+    def _require_no_other_tool(self) -> None:
+        """Another tool would lose its records to us, and may have traced graphs of its own."""
+        try:
+            self._cupti.unsubscribe(self._cupti.subscribe(lambda *_: None, None))
+        except self._cupti.cuptiError as error:
+            if error.status != self._cupti.Result.ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED:
+                raise
+            raise Unavailable("a profiler or a sanitizer is using CUPTI in this process") from None
+
+    def _take(self, activities: list[Any]) -> None:
+        for one in activities:
+            if one.kind in self._kinds:
+                self._saw_a_graph |= bool(one.graph_id)
+                name = (one.name or "kernel") if one.kind == self._kinds[0] else ""
+                if 0 < one.start <= one.end:
+                    self._records.append(Record(one.start, one.end, one.correlation_id, name))
+
+
+@functools.cache
+def tracer() -> Tracer:
+    try:
+        from cupti import cupti
+    except ImportError:
+        raise Unavailable("cupti-python is not installed; opsweep's `cuda` extra has it") from None
+    return Tracer(cupti)
