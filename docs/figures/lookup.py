@@ -36,7 +36,7 @@ def shapes(op: str, names: str, *overrides: str) -> list[Shape]:
 class Lookup:
     def __init__(self, runs: Sequence[Results]) -> None:
         self._rows: dict[tuple[Any, ...], tuple[dict[Any, Any], Results]] = {}
-        self._used: dict[tuple[str, int, str], dict[str, str]] = {}
+        self._used: dict[tuple[str, int, str, str], dict[str, str]] = {}
         for run in runs:
             for row in run.rows:
                 settings, device = dict(row["params"]), row["device"].partition(":")[0]
@@ -57,14 +57,19 @@ class Lookup:
             raise Absent(f"{impl} for {op} {variant} on {device} is {row['status']}: {row['reason']}")
         versions = run.record.get("versions", {})
         named = ("torch", _LIBRARIES[device], *_PEERS.get(impl, ()))
-        self._used.setdefault((row["hardware"], row["repeats"], run.name), {}).update(
+        self._used.setdefault((row["hardware"], row["repeats"], row["clock"], run.name), {}).update(
             {name: versions[name] for name in named if name in versions}
         )
         return row
 
     def origins(self) -> list[str]:
         used = self._used.items()
-        return sorted({page.origin(hardware, versions, repeats) for (hardware, repeats, _), versions in used})
+        return sorted(
+            {
+                page.origin(hardware, versions, repeats, clock)
+                for (hardware, repeats, clock, _), versions in used
+            }
+        )
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ def replace(page: str, name: str, table: str) -> str:
     return f"{page[: found.start(1)]}\n{table}\n\n{page[found.end(1) :]}"
 
 
-def origin(hardware: str, versions: dict[str, str], repeats: int) -> str:
+def origin(hardware: str, versions: dict[str, str], repeats: int, clock: str = "wall") -> str:
     libraries = ", ".join(f"{name.replace('_', '-')} {version}" for name, version in versions.items())
+    hardware += {"cupti": ", by CUPTI", "events": ", by events"}.get(clock, "")
     return f"{hardware}; {libraries}{f'; the median of {repeats} repeats' * (repeats > 1)}."

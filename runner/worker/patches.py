@@ -1,6 +1,8 @@
 """Finds the functions that have been replaced, in the clock, in the runner and in torch."""
 
+import functools
 import math
+import operator
 import os
 import random
 import statistics
@@ -42,21 +44,26 @@ class Originals:
 
     def __init__(self) -> None:
         self._owners = [*_CLOCK, *_LIBRARIES, *_runner()]
-        self._saved = [dict(vars(owner)) for owner in self._owners]
         self._views = [vars(owner).values() for owner in self._owners]
-        self._values = list(map(list, self._views))
+        self._save()
 
     def restore(self) -> Patches:
         """Returns the patches that it has undone."""
         found: Patches = {}
-        for place, (view, values) in enumerate(zip(self._views, self._values, strict=True)):
-            if not _same(list(view), values):
-                owner = self._owners[place]
-                for attribute, original, value in _replaced(owner, self._saved[place]):
-                    found[Name(owner, attribute)] = value
-                    apply({Name(owner, attribute): original})
-                self._saved[place], self._values[place] = dict(vars(owner)), list(view)
+        if not _same(self._all_values(), self._values):
+            for owner, saved in zip(self._owners, self._saved, strict=True):
+                if not _same(list(vars(owner).values()), list(saved.values())):
+                    for attribute, original, value in _replaced(owner, saved):
+                        found[Name(owner, attribute)] = value
+                        apply({Name(owner, attribute): original})
+            self._save()
         return found
+
+    def _save(self) -> None:
+        self._saved, self._values = [vars(owner).copy() for owner in self._owners], self._all_values()
+
+    def _all_values(self) -> list[Any]:
+        return functools.reduce(operator.iadd, self._views, [])
 
 
 def apply(patches: Patches) -> None:

@@ -113,6 +113,7 @@ _SWITCHES = {
     **{name: _Switch(*pair) for name, pair in torch_private.switches().items()},
     **HOOKS,
 }
+_READERS = [switch.read for switch in _SWITCHES.values()]
 THREADS = ("numba_threads", "threads")
 
 
@@ -121,13 +122,18 @@ def threads(count: int) -> dict[str, Any]:
 
 
 def read(names: Iterable[str] | None = None) -> dict[str, Any]:
+    if names is None:
+        with contextlib.suppress(
+            AttributeError, RuntimeError
+        ):  # all are read after each turn, so it is quick
+            return dict(zip(_SWITCHES, map(operator.call, _READERS), strict=True))
     return {name: _read(_SWITCHES[name].read) for name in (_SWITCHES if names is None else names)}
 
 
 def write(values: dict[str, Any]) -> None:
-    for name, switch in _SWITCHES.items() if values else ():
-        if name in values and values[name] != _UNKNOWN and _read(switch.read) != values[name]:
-            switch.write(values[name])
+    for name in filter(values.__contains__, _SWITCHES) if values else ():
+        if values[name] != _UNKNOWN and _read(_SWITCHES[name].read) != values[name]:
+            _SWITCHES[name].write(values[name])
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 
 import psutil
 
+from runner.core import stats
 from runner.core.case import Timing
 from runner.core.outcome import Failure, StepKind
 from runner.worker.checking import fingerprint, outputs
@@ -69,7 +70,10 @@ def time(m: Measurement) -> None:
 
     call_s = None
     if timer.times_calls_apart(cold):
-        brief = dataclasses.replace(timing, min_time_s=0, max_time_s=0, budget_s=timing.budget_s / 2)
+        count = min(timing.rounds, max(stats.FEWEST_ROUNDS, timing.rounds // 3))  # it names no winner
+        brief = dataclasses.replace(
+            timing, rounds=count, min_time_s=0, max_time_s=0, budget_s=timing.budget_s / 3
+        )
         call_s = take_turns(lambda call: timer.call_time(call, timing), brief)
     m.note(*timer.start_clock())
     m.finished.clock = timer.clock

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+import runner
 from tests.support.command import quickly
 
 
@@ -61,9 +63,10 @@ def test_one_impls_global_settings_do_not_reach_another(wrong):
     assert wrong.row("minds")[["status", "reason"]].tolist() == ["ok", ""]
 
 
-def test_inputs_that_ignore_the_seed_are_noted(wrong):
-    assert "a cached result could pass" in wrong.row("minds")["notes"]
-    assert "cached" not in wrong.row("also_right")["notes"]
+def test_inputs_that_cannot_be_varied_are_noted(wrong):
+    assert "cached" not in wrong.row("minds")["notes"] + wrong.row("also_right")["notes"]
+    rows = runner.bench({"a": torch.neg}, args=torch.arange(9), timing="quick").rows
+    assert "a cached result could pass" in rows["notes"][0]
 
 
 def test_honest_rounding_passes_with_no_tuning(tmp_path, device):
