@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from runner.core.outcome import StepKind
 from runner.worker import checks, torch_private
+from runner.worker.arguments import is_dense
 from runner.worker.checking import outputs, verdict
 from runner.worker.checking.closeness import Mismatch
 from runner.worker.checking.reference import ReferenceResult
@@ -30,10 +32,10 @@ class TimedResults:
         fetched = m.device.fetch(result, m.op_case.dtype)
         if self._inputs_were_changed or checks.fingerprint_of(m, trial, fetched) not in trial.right_results:
             # The reference may write the same buffer, and work that is not done must stay so.
-            self._doubtful = [
-                torch_private.tree_map_only(torch.Tensor, lambda one: one.detach().clone(), fetched)
-            ]
+            self._doubtful = [torch_private.tree_map(_copied, fetched)]
+            result = [leaf for leaf in torch_private.tree_leaves(result) if not _is_a_format(leaf)]
         trial.bound.discard(result)
+        m.device.synchronize()
 
     def judge(self, trial: Trial, when: str) -> None:
         """A result with new bits may be right, as when sums are made in any order."""
@@ -57,3 +59,14 @@ class TimedResults:
             with m.step(StepKind.JUDGE, trial.index, when=when):
                 checks.record(trial, verdict.verify(trial.impl, result, expected), is_probe=False)
                 trial.right_results.add(checks.fingerprint_of(m, trial, result))
+
+
+def _is_a_format(leaf: Any) -> bool:
+    """Some cannot be copied."""
+    return isinstance(leaf, torch.Tensor) and not is_dense(leaf)
+
+
+def _copied(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf.detach().clone() if is_dense(leaf) else leaf

@@ -87,12 +87,12 @@ def time(m: Measurement) -> None:
         trial.timed.work_s, trial.timed.call_s = work_s[trial.index], (call_s or work_s)[trial.index]
         trial.timed.kernels = trial.bound.kernels
 
-    for trial in m.each():
-        _check_more_calls(m, trial, results)
     if m.device.is_gpu and m.trials:
         variation = Variation(m.case, m.arguments)
         for trial in m.each():
             _check_stream_order(m, trial, results, variation)
+    for trial in m.each():
+        _check_more_calls(m, trial, results)
     if set(m.arguments.changed()).difference(*map(m.may_change, m.each())):
         m.note("an impl changed the inputs while they were being timed")
     m.restore()

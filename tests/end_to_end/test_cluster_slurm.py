@@ -5,7 +5,7 @@ import signal
 import pytest
 
 import runner
-from runner.system.machine import available_cores
+from runner.system.cpu import available_cores
 from tests.support import slurm as slurm_support
 from tests.support.cluster import (
     COMMON,

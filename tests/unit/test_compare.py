@@ -42,6 +42,14 @@ def test_an_interval_that_says_nothing_is_not_printed(compare):
     assert "% to +" in compare([row("mine")], [row("mine")]).out
 
 
+@pytest.mark.parametrize("clock", ["cupti", "cupti + events"])
+def test_one_clocks_time_is_never_judged_against_anothers(compare, clock):
+    old, new = [row("mine", device="cuda")], [row("mine", 90, device="cuda") | {"clock": clock}]
+    compare(old, new).assert_refused("timed by events in OLD", "measure the baseline again")
+    assert compare(old, new, "--metric=peak_bytes").code == 0
+    assert compare(old, [new[0] | {"clock": "events"}]).code == 0
+
+
 def test_every_row_gets_a_verdict(compare):
     pairs = {
         "faster": (row("faster"), row("faster", 80)),

@@ -192,6 +192,8 @@ def test_sums_in_any_order_in_place_work_and_dropout_pass_in_every_call(device):
     x = torch.randn(64, 256, device=device)
     shuffled = lambda x: x[:, random.SystemRandom().sample(range(256), 256)].sum(1)  # noqa: E731
     assert judged(lambda x: x.sum(1), shuffled, args=x)["status"] == "ok"
+    as_array = lambda x: shuffled(x).cpu().numpy()  # noqa: E731
+    assert judged(lambda x: x.sum(1).cpu(), as_array, args=x)["status"] == "ok"
     assert judged(torch.exp_, lambda x: x.exp_(), args=x, inplace=[0])["status"] == "ok"
     assert judged(nn.Dropout(0.5), lambda x: functional.dropout(x), args=x)["status"] == "ok"
     assert judged(torch.t, lambda x: x.T, args=x)["status"] == "ok"

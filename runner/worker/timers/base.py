@@ -135,6 +135,8 @@ class HeldTimer(Timer):
         for _ in range(PROBES):
             call.reset()
             probes.append(self._device_time(call, cold=False)._replace(result=None))
+            if probes[-1].is_hidden:
+                call.hold_s = min(call.hold_s, self.least_hold_s + 2 * self.hold_margin * probes[-1].host_s)
         if not any(probe.is_hidden for probe in probes):
             call.hold_s = 0.0
             return probes, ["it waits for the device, so time_us includes host time"]
