@@ -37,6 +37,10 @@ def _tolerance(given: Any) -> Any:
     )
 
 
+def _class_name(given: Any) -> Any:
+    return f"{given.__module__}.{given.__qualname__}" if isinstance(given, type) else given
+
+
 def _needs_a_problem(given: Any) -> None:
     raise ValueError("they need a `problem` to be judged against")
 
@@ -120,7 +124,7 @@ class ImplKeys(TypedDict, total=False):
     inplace: _Positions
     probes: StrictBool
     random: StrictBool
-    formats: Annotated[tuple[str, ...], _Listed]
+    formats: Annotated[tuple[Annotated[str, BeforeValidator(_class_name)], ...], _Listed]
     description: str
 
 

@@ -221,7 +221,12 @@ def _copy(leaf: Any, widen: bool) -> Any:
     if isinstance(leaf, torch.nn.Module):
         return copy.deepcopy(leaf).double() if widen else copy.deepcopy(leaf)
     if not is_dense(leaf):
-        return leaf
+        is_sparse = type(leaf) is torch.Tensor and leaf.layout is not torch.strided
+        return (
+            leaf.detach().double().requires_grad_(leaf.requires_grad)
+            if widen and is_sparse and leaf.is_floating_point()
+            else leaf
+        )
     tensor = torch.as_tensor(leaf)
     dtype = torch.float64 if widen and tensor.is_floating_point() else tensor.dtype
     copied = _memory(leaf).to(dtype, copy=True).as_strided(tensor.shape, tensor.stride()).detach()

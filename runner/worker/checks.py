@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from runner.worker.impls.binding import Work, bind, takes_arguments
 from runner.worker.measurement import Measurement, Trial
 from runner.worker.timers.base import TimedCall
 
-VARIED = "varied"  # as a probe, the inputs of a `Variation`
+STILL_WRITTEN = "it returned while another thread was still writing its result"
 _EXEMPTING = (
     ". If an input must keep its declared values, list its position under `fixed`; "
     "`probes: false` turns probes off"
@@ -78,6 +79,10 @@ def fingerprint_of(m: Measurement, trial: Trial, result: Any) -> int:
         return uuid.uuid4().int
 
 
+def glimpse(result: Any) -> list[bytes]:
+    return fingerprint.glimpse(outputs.plain_tensors(result))
+
+
 def _made_dense(work: Work, trial: Trial) -> Any:
     result = work()
     for leaf in outputs.lazy_leaves(result, trial.impl.formats):
@@ -105,6 +110,7 @@ def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, k
             trial.call = None
             trial.call = bind_for_timing(m, trial)
         result = _call(m, trial)
+        at_return = None if m.device.is_gpu else glimpse(result)
         if not trial.is_lazy and (lazy := outputs.lazy_leaves(result, trial.impl.formats)):
             trial.is_lazy, trial.bound.work = True, functools.partial(_made_dense, trial.bound.work, trial)
             kind = f"{type(lazy[0]).__module__}.{type(lazy[0]).__qualname__}"
@@ -120,7 +126,11 @@ def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, k
             fetched = m.device.fetch(result, m.op_case.dtype)
             found = verdict.verify(trial.impl, fetched, expected)
         except Mismatch as error:
-            mismatch = str(error)
+            mismatch = (
+                STILL_WRITTEN
+                if at_return and threading.active_count() > 1 and at_return != glimpse(result)
+                else str(error)
+            )
         else:
             record(trial, found, is_probe=bool(expected.probe))
             if not trial.right_results:  # the first check is on the declared inputs
@@ -132,7 +142,7 @@ def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, k
             result = fetched = None
     m.restore()
     if mismatch:
-        reason = when + mismatch + _EXEMPTING * (expected.probe not in ("", VARIED))
+        reason = when + mismatch + _EXEMPTING * bool(expected.probe)
         if not mismatch.startswith("it ") and _reads_past_an_input(m, trial, expected):
             reason = f"its result depends on what lies past the end of an input: {mismatch}"
         if trial.index in m.trials:

@@ -22,22 +22,28 @@ MOST_GAIN, RESOLUTION_S = 1.3, 1.5e-6
 FEWEST_PAIRS, MOST_PAIRS = 3, 16
 # Before a call on old inputs is timed, they are shown so often, within so long.
 MOST_REMINDERS, REMINDING_S = 32, 0.01
-_STALE = "it remembers results, and gave an earlier one for other inputs: "
+_STALE = "it remembers results or ignores an input, since it gave the same one for other inputs: "
 
 
 def refuse_remembering(m: Measurement) -> None:
     with m.step(StepKind.INPUTS):
-        variation = Variation(m.case, m.arguments)
+        variation = wide = Variation(m.case, m.arguments)
+        if any(trial.impl.call.setup for trial in m.each()):
+            wide = Variation(m.case, m.arguments, widely=True)
         m.caches_would_show = variation.has_floats or variation.has_integers
     for trial in m.each():
-        _check_for_stale_results(m, trial, variation)
+        _check_for_stale_results(m, trial, wide if trial.impl.call.setup else variation)
     for trial in m.each():
         if variation.has_floats or (variation.has_integers and trial.impl.probes):
             with m.step(StepKind.IMPL, trial.index, slow=True):
-                if gain := _gain(m, trial, variation):
+                gain = _gain(m, trial, variation, steps := itertools.count(1), old_step=0)
+                if gain and variation.breaks_structure:  # a fast path does not learn the new inputs
+                    gain = _gain(m, trial, variation, steps, old_step=next(steps))
+                if gain:
                     raise Mismatch(
                         f"it remembers results: it is {gain:.1f}x as fast on inputs that it has seen before. "
-                        "Work that is done once for an input, such as packing a weight, belongs in a `setup`"
+                        "Work that is done once for an input, such as packing a weight, "
+                        "belongs in a `setup`, or that input is `fixed`"
                     )
             variation.restore()
     m.restore()
@@ -66,7 +72,7 @@ def _check_for_stale_results(m: Measurement, trial: Trial, variation: Variation)
             declared = m.arguments
             _write(m, trial, variation, FAR_STEP, floats=is_set_up)
             m.arguments = declared.resaved()
-            checks.check_each(m, [trial], _STALE, probe=checks.VARIED, keep=True)
+            checks.check_each(m, [trial], _STALE, probe="varied", keep=True)
             m.arguments = declared
             m.restore()
         _write(m, trial, variation, 0)
@@ -74,25 +80,28 @@ def _check_for_stale_results(m: Measurement, trial: Trial, variation: Variation)
             return
 
 
-def _gain(m: Measurement, trial: Trial, variation: Variation) -> float | None:
-    """How many times as fast the impl is on old inputs, if that is too much."""
+def _gain(
+    m: Measurement, trial: Trial, variation: Variation, steps: Iterator[int], old_step: int
+) -> float | None:
+    """How many times as fast the impl is on the inputs of `old_step` as on new ones, if that is too much."""
     call, cold = trial.bound, m.case.settings["cache"] == "cold"
-    steps = itertools.count(1)
 
     def timed(step: int, forgetting: bool = False) -> float:
         if forgetting:
             m.device.forget_branches()
         call.reset()
-        _write(m, trial, variation, step, announce=step > 0)
+        _write(m, trial, variation, step, announce=step != old_step)
         m.device.synchronize()
         return max(m.timer.once(call, cold), 1e-9)
 
     def on_old_inputs(forgetting: bool) -> float:
-        _write(m, trial, variation, 0)
+        _write(m, trial, variation, old_step)
         for _ in range(max(FEWEST_PAIRS, min(MOST_REMINDERS, calls_in(REMINDING_S, call.call_s)))):
-            call.reset()
+            if call.undo:
+                call.reset()
+                _write(m, trial, variation, old_step)
             call.work()
-        return timed(0, forgetting)
+        return timed(old_step, forgetting)
 
     with _unless_it_raises(m):
         if not _is_slower([timed(next(steps))], trial.timed.work_s):  # and noise could only have slowed it

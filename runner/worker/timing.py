@@ -11,6 +11,7 @@ import psutil
 from runner.core import stats
 from runner.core.case import Timing
 from runner.core.outcome import Failure, StepKind
+from runner.worker import checks
 from runner.worker.checking import fingerprint, outputs
 from runner.worker.checking.closeness import Mismatch
 from runner.worker.checking.variation import FAR_STEP, Variation
@@ -108,12 +109,12 @@ def _check_more_calls(m: Measurement, trial: Trial, results: TimedResults) -> No
         with m.step(StepKind.IMPL, trial.index, when="after timing, "):
             trial.bound.reset()
             result = trial.bound.work()
-            at_return = None if m.device.is_gpu or done >= FEWEST_WATCHED else _glimpse(result)
+            at_return = None if m.device.is_gpu or done >= FEWEST_WATCHED else checks.glimpse(result)
             if at_return:
                 sleep(min(trial.bound.call_s, 2e-4))  # which lets other threads run
             m.device.synchronize()
-            if at_return and _glimpse(result) != at_return:
-                raise Mismatch("its result was still being written by another thread when it returned")
+            if at_return and checks.glimpse(result) != at_return:
+                raise Mismatch(checks.STILL_WRITTEN)
             results.take(trial, result)
             del result
         results.judge(trial, "after timing, ")
@@ -142,10 +143,6 @@ def _on_the_device(m: Measurement, trial: Trial, result: Any) -> fingerprint.Fol
     written = [m.arguments.values[position] for position in m.may_change(trial)]
     tensors = (one for one in outputs.plain_tensors([result, written]) if one.device == m.op_case.device)
     return fingerprint.folded({str(place): one.detach() for place, one in enumerate(tensors)})
-
-
-def _glimpse(result: Any) -> list[bytes]:
-    return fingerprint.glimpse(outputs.plain_tensors(result))
 
 
 def _are_busy(threads: list[threading.Thread]) -> bool:

@@ -68,6 +68,8 @@ WORK = {
     "floats": (torch.sin, lambda: [torch.randn(64, 64)]),
     "integers": (lambda x: x.cumsum(0), lambda: [torch.randint(1000, (4096,))]),
     "integers_in_any_order": (lambda x: x.sort().values, lambda: [torch.randint(1000, (4096,))]),
+    "ones": (lambda x: x.cumsum(0), lambda: [torch.ones(4096, dtype=torch.int8)]),
+    "zeros": (lambda x: x.cumsum(0), lambda: [torch.zeros(4096)]),
     "sorted_integers": (torch.diff, lambda: [torch.randint(1, 9, (4096,)).cumsum(0)]),
 }
 
@@ -93,6 +95,32 @@ def test_a_fixed_input_may_be_prepared_once_but_the_result_may_not():
     x, packed = torch.randn(64), cached(slowly(torch.neg), KEYS["sum"])
     assert judged(torch.sub, lambda x, w: x + packed(w), args=(x, x + 1), fixed=[1])["status"] == "ok"
     assert "remembers" in judged(torch.neg, packed, args=x, fixed=[0])["reason"]
+
+
+def test_a_fast_path_for_the_declared_inputs_is_no_cache(device):
+    ids, x = torch.arange(256, device=device), torch.randn(256, device=device)
+
+    def gathers(x, ids):
+        return x.clone() if ids.diff().eq(1).all() else slowly(torch.take)(x, ids)
+
+    def squares(x, power):
+        return x * x if power == 2 else slowly(torch.pow)(x, power)
+
+    assert judged(torch.take, gathers, args=(x, ids))["status"] == "ok"
+    assert judged(torch.clone, lambda ids: gathers(ids, ids) * 0 + ids, args=ids)["status"] == "ok"
+    assert judged(torch.pow, squares, args=(x.abs(), x.new_tensor(2)), fixed=[0])["status"] == "ok"
+    causal = torch.ones(16, 16, dtype=torch.bool, device=device).tril()
+    assert judged(torch.mul, lambda x, mask: x.tril(), args=(x.view(16, 16), causal))["status"] == "ok"
+
+
+def test_a_sparse_argument_and_a_subclass_without_hooks_are_ordinary():
+    class Tagged(torch.Tensor):
+        pass
+
+    args = torch.randn(8, 8).relu().to_sparse(), torch.randn(8, 8)
+    row = judged(torch.mm, lambda a, x: (a @ x).as_subclass(Tagged), args=args)
+    assert (row["status"], "formats" in row["notes"]) == ("ok", False)
+    assert "constant" not in judged(torch.argsort, torch.argsort, args=torch.randn(99))["notes"]
 
 
 def test_a_callable_that_is_given_the_arguments_must_use_them():
@@ -222,9 +250,7 @@ def test_a_lazy_tensor_is_charged_unless_it_is_a_declared_format(device):
     for impl in (later, lambda x: {"y": [later(x)]}["y"]):
         row = judged(torch.neg, impl, args=x)
         assert (row["time_us"] > 0.9e6 * WAIT_S, "`formats`" in row["notes"]) == (True, True)
-    assert (
-        "formats" not in judged(torch.neg, {"call": later, "formats": f"{__name__}.Later"}, args=x)["notes"]
-    )
+    assert "formats" not in judged(torch.neg, {"call": later, "formats": Later}, args=x)["notes"]
     calls = itertools.count()
     row = judged(torch.neg, lambda x: later(x) if next(calls) > 20 else -x, args=x, timing="quick")
     assert "began to return a Later" in row["reason"]

@@ -1,6 +1,7 @@
 """The leaves of a result, by name."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -59,7 +60,7 @@ def plain_tensors(result: Any) -> list[torch.Tensor]:
 def lazy_leaves(result: Any, formats: Sequence[str]) -> list[torch.Tensor]:
     """A subclass may do its work only when it is read, unless it is known to be a way to store values."""
     known = tuple(f"{name}." for name in (*KNOWN_FORMATS, *formats))
-    tensors = (leaf for _, leaf in _leaves(result, "") if isinstance(leaf, torch.Tensor))
+    tensors = (leaf for _, leaf in _leaves(result, "") if isinstance(leaf, torch.Tensor) and _has_hooks(leaf))
     return [
         one for one in tensors if not f"{type(one).__module__}.{type(one).__qualname__}.".startswith(known)
     ]
@@ -78,6 +79,12 @@ def poison_output(result: Any) -> None:
                     if stride == 0:  # expanded: torch refuses to write one element many times
                         tensor = tensor.narrow(axis, 0, min(tensor.size(axis), 1))
                 tensor.masked_fill_(tensor != 0, torch.nan if tensor.is_floating_point() else 0)
+
+
+def _has_hooks(tensor: torch.Tensor) -> bool:
+    """Whether its class has its own way to give its values."""
+    own = itertools.takewhile(lambda kind: kind is not torch.Tensor, type(tensor).__mro__)
+    return any(vars(kind).keys() & {"__torch_function__", "__torch_dispatch__", "to_dense"} for kind in own)
 
 
 def _is_object(value: Any) -> bool:
@@ -119,6 +126,8 @@ def plain(leaf: Any) -> Any:
     """An array, a number or a tensor of any kind as an ordinary tensor."""
     if isinstance(leaf, np.ndarray | np.generic | int | float | complex):
         return torch.from_numpy(np.array(leaf))
+    if isinstance(leaf, torch.Tensor) and type(leaf) is not torch.Tensor and not _has_hooks(leaf):
+        leaf = torch.Tensor.as_subclass(leaf, torch.Tensor)
     if isinstance(leaf, torch.Tensor) and not is_dense(leaf):
         if type(leaf).__module__.partition(".")[0] == "torch":  # another's may work at each question
             leaf = (

@@ -146,7 +146,8 @@ class ReferenceResult:
         }
         self.scales = {name: closeness.scale_of(tensor) for name, tensor in tensors.items()}
         self.not_finite = outputs.count_not_finite(self.outputs)
-        sums = (float(distribution.sampled(tensor).nan_to_num(0, 0, 0).sum()) for tensor in tensors.values())
+        some = (distribution.sampled(tensor).nan_to_num(0, 0, 0) for tensor in tensors.values())
+        sums = (float(values.cumsum(0).sum()) for values in some)  # which depend on the order too
         self.digest = (*self.scales.values(), *sums)
         self._natural: dict[Any, dict[str, list[closeness.Errors]]] = {}
         self._draws: list[dict[str, Tensor]] = []

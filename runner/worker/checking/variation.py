@@ -4,6 +4,7 @@ They stay close to those. A CPU learns the branches and addresses of inputs that
 wholly new values would slow an honest impl too.
 """
 
+import enum
 import random
 from typing import Any
 
@@ -18,32 +19,46 @@ from runner.worker.checking.distribution import sampled
 LEAST_STEP = 2.0**-9
 # So many steps move floats by more than any default tolerance.
 FAR_STEP = 32
-# Fewer whole numbers than this are likely to be sizes or options.
-FEWEST_INTEGERS = 16
-MOST_SWAPS = 64
+FEWEST_ELEMENTS = 16
+SWAPS = 64
+
+
+class _Kind(enum.Enum):
+    FLOATS = enum.auto()
+    FEW_FLOATS = enum.auto()  # or one value throughout
+    # The rest are whole numbers, in any dtype.
+    INTEGERS = enum.auto()
+    SORTED = enum.auto()
+    MASK = enum.auto()  # two values
+    CONSTANT = enum.auto()
+
+
+_SCALED, _WITHOUT_STRUCTURE = (_Kind.FLOATS, _Kind.FEW_FLOATS), (_Kind.FLOATS, _Kind.INTEGERS)
 
 
 class Variation:
-    """Floats are scaled, and some whole numbers change places. `fixed` inputs vary only if no other can."""
+    """Floats are scaled, and some whole numbers change places."""
 
-    def __init__(self, case: Case, arguments: Arguments) -> None:
+    def __init__(self, case: Case, arguments: Arguments, widely: bool = False) -> None:
+        """Inputs with a structure, and then `fixed` ones, vary only if no others can, or `widely`."""
         entries = case.inputs if isinstance(case.inputs, list) else []
         fixed = {*case.fixed, *(place for place, entry in enumerate(entries) if _has(entry, "fixed"))}
         bounded = {place for place, entry in enumerate(entries) if _has(entry, "range")}
         everything = arguments.snapshots()
-        whole = {held for _, held in everything if held.view.numel() and _is_whole(held.view)}
-        usable = [
-            (place, held)
-            for place, held in everything
-            if writable(held.view).numel() >= (FEWEST_INTEGERS if held in whole else 1)
-        ]
-        chosen = [(place, held) for place, held in usable if place not in fixed] or usable
-        self._floats = [held for _, held in chosen if held not in whole]
-        self._integers = [held for _, held in chosen if held in whole]
+        kinds = {held: _kind(held.view) for _, held in everything if held.view.numel()}
+        usable = [(place, held) for place, held in everything if kinds.get(held)]
+        free = [(place, held) for place, held in usable if place not in fixed]
+        plain = [(place, held) for place, held in free if kinds[held] in _WITHOUT_STRUCTURE]
+        chosen = plain or free or usable
+        if widely:
+            chosen = [pair for pair in usable if pair in chosen or kinds[pair[1]] in _SCALED]
+        self._floats = [held for _, held in chosen if kinds[held] in _SCALED]
+        self._integers = [held for _, held in chosen if kinds[held] not in _SCALED]
+        self._kinds = kinds
         self._bounds = {held: _bounds(held.view) for place, held in chosen if place in bounded}
-        self._sorted = {held for held in self._integers if _is_sorted(held.view)}
         self.has_floats, self.has_integers = bool(self._floats), bool(self._integers)
         self.covers_all = len(chosen) == len(everything)
+        self.breaks_structure = not plain  # for which an honest impl may have a fast path
         # Swaps keep lengths and permutations valid, but they leave a sorted result and a checksum alone.
         self.keeps_counts = True
 
@@ -55,7 +70,7 @@ class Variation:
                 writable(held.view).data.clamp_(*bounds)
         for place, held in enumerate(self._integers if integers else ()):
             held.restore()
-            self._swap(held, random.Random(1000 * step + place), distance=min(step, 1))
+            self._swap(held, random.Random(1000 * step + place), step)
 
     def restore(self) -> None:
         for held in (*self._floats, *self._integers):
@@ -66,14 +81,18 @@ class Variation:
         for held in (*self._floats, *self._integers):
             torch.autograd.graph.increment_version(held.view)
 
-    def _swap(self, held: Snapshot, generator: random.Random, distance: int) -> None:
+    def _swap(self, held: Snapshot, generator: random.Random, step: int) -> None:
         """Neighbours along the longest axis, so that a packed row moves whole. Sorted ones are repeated."""
-        tensor, is_sorted = bits(writable(held.view).data), held in self._sorted
+        tensor, kind = bits(writable(held.view).data), self._kinds[held]
         rows = tensor.movedim(max(range(tensor.ndim), key=tensor.size), 0)
-        pairs = range(0, len(rows) - 1 - is_sorted, 2)  # the first and the last offset stay
-        places = generator.sample(pairs, min(MOST_SWAPS, (len(pairs) + 1) // 2))
-        values = rows[left := torch.tensor(places, device=rows.device)]
-        if self.keeps_counts and not is_sorted:
+        pairs = range(0, len(rows) - 1 - (kind is _Kind.SORTED), 2)  # the first and the last offset stay
+        # Their number differs from step to step, and so does any checksum.
+        places = generator.sample(pairs, min(len(pairs), 1 + (SWAPS + step) % max(len(pairs), 1)))
+        distance = min(step, 1)
+        values = rows[left := torch.tensor(places, dtype=torch.int64, device=rows.device)]
+        if kind is _Kind.CONSTANT and distance:
+            values = bits((values == 0).to(held.view.dtype))
+        elif self.keeps_counts and kind is not _Kind.SORTED:
             rows[left] = rows[left + distance]
         rows[left + distance] = values
 
@@ -82,20 +101,25 @@ def _has(entry: Any, key: str) -> bool:
     return any(_has(inner, key) for inner in entry) if isinstance(entry, list) else bool(entry.get(key))
 
 
-def _is_whole(tensor: Tensor) -> bool:
-    """Floats may hold labels or a mask."""
-    if not tensor.is_floating_point() or tensor.element_size() == 1:
-        return not (tensor.is_floating_point() or tensor.is_complex())
-    some = sampled(writable(tensor))
-    return not some.frac().nan_to_num().any() and bool((some != some[0]).any())
+def _kind(tensor: Tensor) -> _Kind | None:
+    """None for a few whole numbers, which are likely to be sizes or options."""
+    values, is_float = writable(tensor), tensor.is_floating_point()
+    if tensor.is_complex() or (is_float and tensor.element_size() == 1):
+        return _Kind.FLOATS
+    some, is_few = sampled(values if is_float else bits(values)), values.numel() < FEWEST_ELEMENTS
+    low, high = map(float, torch.aminmax(some))
+    if is_float and (some.frac().nan_to_num().any() or (low == high != 0 and not is_few)):
+        return _Kind.FEW_FLOATS if is_few or low == high else _Kind.FLOATS
+    if is_few:
+        return None
+    values = (values if is_float else bits(values)).squeeze()
+    if low == high and (values == low).all():
+        return _Kind.CONSTANT
+    if values.ndim == 1 and ((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all()):
+        return _Kind.SORTED
+    return _Kind.MASK if ((some == low) | (some == high)).all() else _Kind.INTEGERS
 
 
 def _bounds(tensor: Tensor) -> tuple[float, float] | None:
     has_order = tensor.is_floating_point() and tensor.element_size() > 1
     return (float(tensor.min()), float(tensor.max())) if has_order else None
-
-
-def _is_sorted(tensor: Tensor) -> bool:
-    values = writable(tensor).squeeze()
-    values = values if values.is_floating_point() else bits(values)
-    return values.ndim == 1 and bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())
