@@ -79,7 +79,7 @@ sparse-linear: $(FOR_RUNNING) ## Measure the sparse linear layers
 
 # Makes a folder for a run, and leaves its name in $$out.
 NEW_FOLDER = mkdir -p outputs && out=$$(mktemp -d outputs/$@_$$(date +%F_%H-%M-%S)_XXX)
-MEASURE = $(NEW_FOLDER) && $(PYTHON) -m runner $(if $(SWEEP),sweep=$(SWEEP)) repeats=$(REPEATS) $(ARGS) out=$$out
+REPEATED = $(if $(SWEEP),sweep=$(SWEEP)) repeats=$(REPEATS) $(ARGS) out=$$out
 
 # A row that fails keeps its own table from being rewritten, and no other.
 bench: $(FOR_RUNNING) ## Measure every family, and rewrite the tables of docs/performance.md
@@ -87,14 +87,15 @@ bench: $(FOR_RUNNING) ## Measure every family, and rewrite the tables of docs/pe
 	test $$status -le 1 && $(PYTHON) -m docs.figures $(FIGURES_ARGS) $$out && exit $$status
 
 baseline: $(FOR_RUNNING) ## Measure SWEEP in REPEATS fresh workers, and keep the result as BASELINE
-	$(MEASURE) && mkdir -p "$(dir $(BASELINE))" && cp $$out/summary.json "$(BASELINE)"
+	$(NEW_FOLDER) && $(PYTHON) -m runner $(REPEATED) && \
+	mkdir -p "$(dir $(BASELINE))" && cp $$out/summary.json "$(BASELINE)"
 
-regress: $(FOR_RUNNING) ## Measure SWEEP again, and fail if it is worse than BASELINE
+regress: $(FOR_RUNNING) ## Measure SWEEP again until it is decided, and fail unless it is as good as BASELINE
 	@test -e "$(BASELINE)" || { echo 'There is no $(BASELINE): run `make baseline` first.' >&2; exit 2; }
-	$(MEASURE); test $$? -le 1 && \
-	$(PYTHON) -m runner compare "$(BASELINE)" $$out $(if $(IMPL),--impl $(IMPL)) $(COMPARE_ARGS)
+	$(NEW_FOLDER) && $(PYTHON) -m runner gate --baseline "$(BASELINE)" $(REPEATED) \
+	$(if $(IMPL),--impl $(IMPL)) $(COMPARE_ARGS)
 
-selfcheck: $(FOR_RUNNING) ## Test the measurements themselves; takes half an hour on a quiet machine
+selfcheck: $(FOR_RUNNING) ## Test the measurements themselves; takes an hour on a quiet machine
 	$(PYTHON) -m tests.selfcheck $(ARGS)
 
 clean: ## Remove the environment and the tools' caches; runs are kept

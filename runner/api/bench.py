@@ -73,7 +73,7 @@ def bench(
             local = sweep.LocalSweep(planned, record, executor, project, run)
             local.begin({one["device"]["name"] for one in jobs}, edited, lambda: None)
         try:
-            rows = runs.merged(local.rows())
+            rows = runs.merged(list(local.rows()), local.record)
         finally:
             if run:
                 files.write(run, runs.read(run.folder))

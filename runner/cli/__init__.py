@@ -10,8 +10,7 @@ from collections.abc import Sequence
 
 from runner.core.errors import UsageError
 
-# These read no YAML, and have flags of their own.
-ON_STORED_RUNS = ("report", "compare", "resume")
+WITH_OWN_FLAGS = ("report", "compare", "resume", "gate")
 
 
 class _Messages(logging.Handler):
@@ -28,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger = logging.getLogger("runner")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
-    name = words.pop(0) if words and words[0] in ON_STORED_RUNS else "configured"
+    name = words.pop(0) if words and words[0] in WITH_OWN_FLAGS else "configured"
     try:
         return int(importlib.import_module(f"runner.cli.{name}").main(words))
     except UsageError as error:

@@ -9,35 +9,48 @@ from runner.core.errors import unknown
 from runner.report import comparison as view
 from runner.report import terminal
 from runner.results import compare, runs
+from runner.system.collector import without_collecting
 
 
+@without_collecting()
 def main(argv: list[str]) -> int:
-    parser = Parser(prog="python -m runner compare", description="Exit with 1 if NEW is worse than OLD.")
+    parser = Parser(
+        prog="python -m runner compare",
+        description="Exit with 1 if NEW is worse than OLD, and with 3 if that is undecided.",
+    )
     for side in ("OLD", "NEW"):
         parser.add_argument(side, help="a run's folder, or its summary.json or results.csv")
+    add_flags(parser)
+    given = parser.read(argv)
+    rules = rules_of(given)
+    return show(compare.compare(runs.read(given.OLD), runs.read(given.NEW), rules), given.format)
+
+
+def add_flags(parser: Parser) -> None:
     parser.add_argument(
         "--threshold", type=_threshold, default=0.05, help="the change that matters (default: 5%%)"
     )
-    parser.add_argument("--impl", action="append", default=[], help="gate these (a,b); the rest are controls")
+    parser.add_argument("--impl", action="append", default=[], help="gate these alone (a,b)")
     parser.add_argument("--metric", default="time_us", help="the column to judge (default: time_us)")
     parser.add_argument("--fail-on", choices=["slower", "unsure"], default="slower")
     parser.add_argument("--format", choices=["table", "markdown", "json"], default="table")
-    arguments = parser.read(argv)
 
-    if arguments.metric not in runs.METRICS:
-        raise unknown("metric", arguments.metric, runs.METRICS)
-    impls = [name.strip() for names in arguments.impl for name in names.split(",") if name.strip()]
-    old, new = runs.read(arguments.OLD), runs.read(arguments.NEW)
-    comparison = compare.compare(
-        old, new, arguments.metric, arguments.threshold, impls, arguments.fail_on == "unsure"
-    )
+
+def rules_of(given: argparse.Namespace) -> compare.Rules:
+    if given.metric not in runs.METRICS:
+        raise unknown("metric", given.metric, runs.METRICS)
+    impls = [name.strip() for names in given.impl for name in names.split(",") if name.strip()]
+    return compare.Rules(given.metric, given.threshold, impls, given.fail_on == "unsure")
+
+
+def show(comparison: compare.Comparison, form: str, gated: view.Gated | None = None) -> int:
     for warning in comparison.warnings:
         say(f"warning: {warning}")
-    if arguments.format == "table":
-        view.show(comparison, terminal.console(sys.stdout))
+    if form == "table":
+        view.show(comparison, gated, terminal.console(sys.stdout))
     else:
-        print((view.as_json if arguments.format == "json" else view.as_markdown)(comparison))
-    return int(any(map(comparison.fails, comparison.changes)))
+        print((view.as_json if form == "json" else view.as_markdown)(comparison, gated))
+    return comparison.status
 
 
 def _threshold(typed: str) -> float:

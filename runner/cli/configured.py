@@ -1,6 +1,6 @@
 """The commands that read YAML: a sweep, `list`, `doctor`, and Hydra's own flags."""
 
-from runner.cli import ON_STORED_RUNS, check, listing, say
+from runner.cli import WITH_OWN_FLAGS, check, listing, say
 from runner.cli.parser import Parser
 from runner.config.catalog import Catalog
 from runner.core.errors import UsageError, suggest
@@ -8,6 +8,7 @@ from runner.core.errors import UsageError, suggest
 USAGE = """\
 usage: python -m runner op=NAME [KEY=VALUE,...] [--config-dir DIR]
        python -m runner check PROBLEM CANDIDATE... [KEY=VALUE,...] [--format json]
+       python -m runner gate REVISION op=NAME [KEY=VALUE,...] [--config-dir DIR]
        python -m runner sweep=NAME | list [OP] | doctor | report RUN... | compare OLD NEW | resume RUN
 
 `list` names the ops, and `--help` the keys."""
@@ -46,10 +47,10 @@ def main(argv: list[str]) -> int:
         from runner.cli import doctor
 
         return doctor.main(words[1:], catalog)
-    if words and words[0] in ON_STORED_RUNS:
-        raise UsageError(f"{words[0]} must come first, and needs no --config-dir")
+    if words and words[0] in WITH_OWN_FLAGS:
+        raise UsageError(f"{words[0]} must come first{', and needs no --config-dir' * (words[0] != 'gate')}")
     if words and "=" not in words[0] and not words[0].startswith("~"):
-        valid = ["check", "list", "doctor", *ON_STORED_RUNS, *(f"op={op}" for op in catalog.options("op"))]
+        valid = ["check", "list", "doctor", *WITH_OWN_FLAGS, *(f"op={op}" for op in catalog.options("op"))]
         raise UsageError(f"unknown command '{words[0]}'{suggest(words[0], valid)}")
     if flags:
         from runner.cli import hydra_flags

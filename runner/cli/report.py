@@ -18,8 +18,10 @@ from runner.report.selection import as_grid
 from runner.results import csv_file, query
 from runner.results.runs import Results, read
 from runner.results.store import HISTORY, REPORT, Run
+from runner.system.collector import without_collecting
 
 
+@without_collecting()
 def main(argv: list[str]) -> int:
     request = _parse(argv)
     # `outputs/*` names the newest run twice, once as `latest`.
@@ -33,10 +35,12 @@ def main(argv: list[str]) -> int:
             results.rows
         ):  # a table would show only the last of them
             raise UsageError(f"{results.name} holds the rows of several runs; name the runs themselves")
-    flat = query.flattened(rows)
-    typed = dict(zip(map(id, flat), rows, strict=True))
-    flat = query.where(flat, request.where)
-    rows, selection = [typed[id(row)] for row in flat], _selection(flat, request)
+    selection = None
+    if request.where or request.pivot or request.columns or request.format in ("csv", "json"):
+        flat = query.flattened(rows)
+        typed = dict(zip(map(id, flat), rows, strict=True))
+        flat = query.where(flat, request.where)
+        rows, selection = [typed[id(row)] for row in flat], _selection(flat, request)
     if request.html:
         _write_page(Path(request.html).expanduser(), rows, runs, request.where)
     elif runs[-1].folder and not request.where:

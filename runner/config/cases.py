@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 from typing import Any
 
-from runner.config import inputs, ops, shapes
+from runner.config import inputs, ops, secrets, shapes
 from runner.config.catalog import Catalog
 from runner.config.schema import Config, count, validated
 from runner.core.case import Case, DeviceSpec, Dtype, Impl, Timing
@@ -45,7 +45,7 @@ def of_job(job: Config, catalog: Catalog) -> list[Case]:
                 Case(
                     op.name, op.file, v.name, shape, dtype, device, v.inputs, v.backward, v.baseline,
                     impls[v.name], timing, job["seed"], job["repeat"], settings, op.matrix,
-                    job.get("profile", False), v.fixed, op.problem, yields_to,
+                    job.get("profile", False), v.fixed, op.problem, yields_to, secrets.values(job),
                 )
                 for shape in fields
                 for v in variants
@@ -147,9 +147,12 @@ def _settings(job: Config, timing: Timing, device: DeviceSpec) -> dict[str, Any]
     settings = {"threads": job["threads"], "cache": timing.cache or device.cache}
     if timing.cuda_graph and device.name.startswith(("cuda", "rocm")):
         settings["cuda_graph"] = True
-    for key in job["swept"]:
-        value: Any = job
-        for step in ("timing.name" if key == "timing" else key).split("."):
-            value = value[int(step)] if isinstance(value, list) else value.get(step, {})
-        settings[key] = value
-    return settings
+    return settings | {key: setting(secrets.hidden(job), key) for key in job["swept"]}
+
+
+def setting(job: Config, key: str) -> Any:
+    """The value of a dotted key, or None if the job has none."""
+    value: Any = job
+    for step in ("timing.name" if key == "timing" else key).split("."):
+        value = value[int(step)] if isinstance(value, list) else (value or {}).get(step)
+    return value

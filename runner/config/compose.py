@@ -15,7 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config import ops
+from runner.config import ops, secrets
 from runner.config.catalog import FILE, Catalog
 from runner.config.command import quoted
 from runner.config.schema import Config, Job
@@ -57,6 +57,8 @@ class Composer:
             file = OmegaConf.select(config, f"{str(error.full_key).partition('.')[0]}.{FILE}", default=None)
             where = f"{file}: {error.full_key}" if file else error.full_key
             raise UsageError(f"{where}: {str(error).splitlines()[0]}") from None
+        if references := secrets.found(job, OmegaConf.to_container(config)):  # type: ignore[arg-type]
+            job[secrets.KEY] = references
         return job | {"threads": job["threads"] or cpu.available_cores()}
 
     def op(self, name: str) -> ops.Op:

@@ -1,5 +1,6 @@
 """Composes each of a command's jobs once, and finds every mistake that can be found without torch."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from runner.core.case import Case
 
 # The swept keys that decide how many cases a job has.
 _SIZING = ("op", "shape", "device")
+_SETS_THE_WORK = re.compile(r"seed|timing(\..+)?|op\..+")
 
 _Overrides = tuple[str, ...]
 
@@ -36,28 +38,38 @@ def plan_command(command: Command, composer: Composer) -> SweepPlan:
             planned[-1][overrides] = job, (its := cases.of_job(job, composer.catalog))
             foreseen.add(its, sizes[overrides])
 
-    plan, tally = SweepPlan([], []), _Tally(command.repeats)
+    made: list[tuple[SweepPart, Config, list[Case]]] = []
+    tally = _Tally(command.repeats)
     for part, ready in zip(command.parts, planned, strict=True):
         for overrides in part.jobs():
             job, its = ready.get(overrides) or (
                 job := _job(part, overrides, composer),
                 cases.of_job(job, composer.catalog),
             )
-            plan.jobs.append(job)
-            plan.cases.extend(its)
+            made.append((part, job, its))
             tally.add(its)
-    return plan
+    for place, keys in (_telling_keys(made) if command.parts[1:] else {}).items():
+        part, job, _ = made[place]
+        job = job | {"swept": [*job["swept"], *sorted(keys.difference(job["swept"]))]}
+        made[place] = part, job, cases.of_job(job, composer.catalog)
+    return SweepPlan([job for _, job, _ in made], [case for _, _, its in made for case in its])
 
 
-def first_duplicate_case(planned: Sequence[Case]) -> Case | None:
-    """A case that will not be measured, since it differs from an earlier one only in what no row holds."""
-    first: dict[object, object] = {}
-    for case in planned:
-        for impl in case.impls:
-            work = (case.seed, case.timing, case.inputs, case.backward, impl)
-            if first.setdefault(rows.key_of(rows.identity(case, impl)), work) != work:
-                return case
-    return None
+def _telling_keys(made: Sequence[tuple[SweepPart, Config, list[Case]]]) -> dict[int, set[str]]:
+    """The keys that must join a job's rows, or they would be taken for those of another part's job."""
+    sharing: dict[object, set[int]] = {}
+    for place, (_, _, its) in enumerate(made):
+        for case in its:
+            for impl in case.impls:
+                sharing.setdefault(rows.key_of(rows.identity(case, impl)), set()).add(place)
+    found: dict[int, set[str]] = {}
+    for places in {frozenset(places) for places in sharing.values() if len(places) > 1}:
+        typed = {key.lstrip("+~").partition("=")[0] for place in places for key in made[place][0].axes}
+        for key in filter(_SETS_THE_WORK.fullmatch, typed):
+            if len({rows.as_json(cases.setting(made[place][1], key)) for place in places}) > 1:
+                for place in places:
+                    found.setdefault(place, set()).add(key)
+    return found
 
 
 def _job(part: SweepPart, overrides: _Overrides, composer: Composer) -> Config:

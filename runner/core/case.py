@@ -138,6 +138,7 @@ class Case:
     fixed: tuple[int, ...] = ()  # the positions of the arguments that probes leave alone
     problem: str | None = None
     yields_to: tuple[str, ...] = ()  # it is left out where one of these devices is present
+    secrets: tuple[str, ...] = ()  # texts from the environment, which nothing stored may depend on
     switches: dict[str, Any] = field(default_factory=dict)  # torch's, where a Python caller has set them
 
     @property

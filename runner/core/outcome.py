@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+SOURCES = "sources"  # the column of a run's marks that each hold a file and its digest, as JSON
+
 
 class StepKind(enum.IntEnum):
     """Whose code is running, and so who is to blame if it fails."""
@@ -43,6 +45,8 @@ class Timed:
     work_s: list[float] = field(default_factory=list)  # one for each round
     call_s: list[float] = field(default_factory=list)
     stopped: str = ""
+    work: str = ""  # a digest of what it was asked to do
+    code: str = ""  # one of the file that defines it
     max_error: float | None = None
     peak_bytes: int | None = None
     kernels: int | None = None

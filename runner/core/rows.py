@@ -3,6 +3,7 @@
 Values keep their types here. They become text only in `results.codec`, on their way to a file or a DataFrame.
 """
 
+import functools
 import json
 import math
 import platform
@@ -24,14 +25,23 @@ FIGURES = (
 )  # fmt: skip
 COLUMNS = (
     *KEY, "status", "reason", *FIGURES, "metrics", "notes", "verdict", "baseline", "stopped", "label",
-    "settings", "machine", "hardware", "matrix", "manual_code", "profile", "clock",
+    "settings", "machine", "hardware", "matrix", "manual_code", "profile", "clock", "work", "code",
 )  # fmt: skip
 # The columns that hold neither text nor a figure.
 MAPPINGS = ("shape", "params", "settings", "metrics", "profile", "each_repeat")
 LISTS = ("notes", "matrix", "manual_code")
 NOT_FAILED = ("ok", "skipped")
+STATUSES = (*NOT_FAILED, "wrong", "error", "oom", "timeout", "crash")
 
 as_json = json.JSONEncoder(sort_keys=True, default=str).encode  # one spelling for equal fields in any order
+
+
+class StoredMapping(dict[str, Any]):
+    """A mapping that was read from a file. Many rows share it, so it is never changed and spelt only once."""
+
+    @functools.cached_property
+    def spelling(self) -> str:
+        return as_json(self)
 
 
 def blank(columns: Iterable[str] = COLUMNS) -> Row:
@@ -59,7 +69,11 @@ def identity(case: Case, impl: Impl) -> Row:
 
 def key_of(row: Row, columns: Iterable[str] = KEY) -> tuple[Any, ...]:
     """What `compare` matches, and what the repeats of a row share."""
-    return tuple(as_json(row[name]) if name in MAPPINGS else row[name] for name in columns)
+    return tuple([spelling(row[name]) if name in MAPPINGS else row[name] for name in columns])
+
+
+def spelling(mapping: dict[str, Any]) -> str:
+    return mapping.spelling if isinstance(mapping, StoredMapping) else as_json(mapping)
 
 
 def repeat_key_of(row: Row) -> tuple[Any, ...]:
@@ -163,6 +177,8 @@ def _figures(case: Case, timed: Timed, baseline: Timed, ceilings: dict[str, floa
         "notes": notes,
         "baseline": case.impls[baseline.index].label,
         "stopped": timed.stopped,
+        "work": timed.work,
+        "code": timed.code,
         "profile": timed.profile,
         "raw_us": [round(sample * 1e6, 3) for sample in timed.work_s],
         "raw_call_us": [round(sample * 1e6, 3) for sample in timed.call_s],
@@ -173,4 +189,4 @@ def compact(value: Any) -> str:
     """A field's value as a user would type it."""
     if isinstance(value, list | tuple):
         return f"[{','.join(map(compact, value))}]"
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str)
+    return str(value) if type(value) in (str, int) else json.dumps(value, separators=(",", ":"), default=str)

@@ -17,6 +17,8 @@ class Project:
     config_dirs: tuple[str, ...] = ()
     own_ops: str | None = None  # the folder whose `ops` is imported in place of opsweep's
     folder: str | None = None  # a worker's working folder, if it is not this process's
+    # A repository's checkout, the tree from which its modules are imported, and the folders that are exempt.
+    trees: tuple[str, str, tuple[str, ...]] | None = None
 
     @classmethod
     def here(cls, config_dirs: Iterable[Path] = ()) -> "Project":
@@ -39,5 +41,6 @@ class Project:
     def has_module(self, path: str) -> bool:
         """Whether the first name of a dotted path is a module. Nothing is imported."""
         name = path.partition(".")[0]
-        in_folders = importlib.machinery.PathFinder.find_spec(name, self.search_path())
+        trees = [self.trees[1], f"{self.trees[1]}/src"] if self.trees else []
+        in_folders = importlib.machinery.PathFinder.find_spec(name, [*self.search_path(), *trees])
         return bool(in_folders or name in sys.modules or importlib.util.find_spec(name))

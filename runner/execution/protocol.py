@@ -13,8 +13,8 @@ OBSERVERS = "runner.worker.observers"
 
 class WorkerLost(Exception):
     def __init__(self, step: StepKind, failure: Failure) -> None:
-        """Its message is the last line that the worker printed."""
-        super().__init__(failure.traceback.rpartition("\n")[2] or failure.reason)
+        """Its message is the last line that the worker printed. It names no log, which may be deleted."""
+        super().__init__(failure.traceback.rpartition("\n")[2] or failure.reason.partition("; see ")[0])
         self.step, self.failure = step, failure
 
 

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from runner.core import blame, rows
 from runner.core.case import Case
-from runner.core.outcome import Failure, Finished, Mark
+from runner.core.errors import UsageError
+from runner.core.outcome import SOURCES, Failure, Finished, Mark
 from runner.core.rows import Row
 from runner.execution import preflight
 from runner.execution.project import Project
@@ -44,7 +46,7 @@ class Session:
     def measure(self, case: Case) -> list[Row]:
         """One row for each impl. A case that has some already is timed whole, since speed-ups need pairs."""
         if self._repeat not in (None, case.repeat):
-            self.executor.stop()
+            self.renew()
         self._repeat = case.repeat
         if case.device.name not in self.hardware:
             self.hardware |= preflight.present(preflight.find_devices([case], self.executor), required=True)
@@ -58,6 +60,7 @@ class Session:
         failures = [event for event in events if isinstance(event, Failure)]
         marks = {event for event in events if isinstance(event, Mark)}
         self.tracebacks |= {case.impls[one.index].label: one.traceback for one in failures if one.traceback}
+        self._keep_sources(marks)
         for mark in marks:
             if mark.index is None:
                 self.marks.setdefault(mark.column, set()).add(mark.value)
@@ -69,6 +72,23 @@ class Session:
         self._stored.update(fresh)
         self._keep_ceilings(case, finished.ceilings)
         return made
+
+    def renew(self) -> None:
+        """The next case gets a fresh worker, whichever repeat it is of."""
+        self.executor.stop()
+        self._repeat = None
+
+    def _keep_sources(self, marks: Iterable[Mark]) -> None:
+        """A new worker imports the code anew, which may have been edited since the run began."""
+        seen = dict(json.loads(mark.value) for mark in marks if mark.column == SOURCES)
+        if self.run and seen:
+            stored = self.run.record().get(SOURCES, {})
+            if changed := [path for path in seen if stored.get(path, seen[path]) != seen[path]]:
+                raise UsageError(
+                    f"{', '.join(changed)} changed during the run; undo that, or begin a new run"
+                )
+            if seen.keys() - stored.keys():
+                self.run.amend(**{SOURCES: stored | seen})
 
     def _until_all_are_answered(self, case: Case, events: list[Failure | Mark]) -> Finished:
         """After a lost worker, the impls that remain start again together."""

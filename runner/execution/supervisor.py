@@ -106,7 +106,7 @@ class Supervisor:
             shared.truncate(SharedDeadline.SIZE)
             self._deadline = SharedDeadline(shared.fileno())
             descriptors = (theirs.fileno(), shared.fileno())
-            arguments = *descriptors, os.getpid(), self._project.own_ops
+            arguments = *descriptors, os.getpid(), self._project.own_ops, self._project.trees
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _START, json.dumps([self._project.search_path(), arguments])],
                 cwd=self._project.folder,

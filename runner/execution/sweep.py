@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from runner.core.case import Case
 from runner.core.errors import UsageError
+from runner.core.outcome import SOURCES
 from runner.core.rows import Row
 from runner.execution import preflight
 from runner.execution.kernel_code import KernelCode
@@ -18,7 +19,7 @@ from runner.execution.protocol import OBSERVERS, Executor
 from runner.execution.session import Session, repeated
 from runner.results import store
 from runner.results.store import Run
-from runner.system import allocator, machine
+from runner.system import allocator, digests, machine
 
 Record = dict[str, Any]  # what run.json holds
 Progress = Callable[[int, int, str], None]  # how many are done, of how many, and what is going on
@@ -44,12 +45,22 @@ def new_record(cases: Sequence[Case], project: Project, repeats: int) -> Record:
         "config_dirs": project.config_dirs,
         "own_ops": project.own_ops,
         "repeats": repeats,
+        "finished": False,
     }
 
 
 def check_versions(record: Record, cases: Sequence[Case]) -> None:
     if differing := machine.differences(record["versions"], _versions(cases)):
         raise UsageError(f"cannot resume with other library versions: {', '.join(differing)}")
+
+
+def check_sources(record: Record) -> None:
+    changed = [path for path, digest in record.get(SOURCES, {}).items() if digests.of_file(path) != digest]
+    if changed:
+        raise UsageError(
+            f"cannot resume: {', '.join(changed)} changed after rows were measured; "
+            "undo that, or begin a new run"
+        )
 
 
 def observers(run: Run | None, code: KernelCode) -> list[tuple[Any, ...]]:
@@ -66,6 +77,22 @@ class LocalSweep:
     @property
     def kernels(self) -> Collection[str]:
         return self.session.marks.get("kernels", ())
+
+    @property
+    def cases(self) -> list[Case]:
+        """Those of one repeat that can be measured here."""
+        return [case for case in self._cases if case.runs_on(self.session.hardware)]
+
+    @property
+    def run(self) -> Run:
+        """A command's sweep always has one."""
+        assert self.session.run
+        return self.session.run
+
+    def finish(self) -> None:
+        self.record["finished"] = True
+        if self.session.run:
+            self.session.run.amend(finished=True)
 
     def begin(self, named: Collection[str], edited: Sequence[Path], meanwhile: Callable[[], None]) -> None:
         """An absent device is an error, unless the sweep has another. The user asked for those `named`."""
@@ -102,6 +129,7 @@ class LocalSweep:
             for done, case in enumerate(self.session.missing(cases)):
                 progress(done, total, f"{case.op} {case.variant} {case.dtype.name} {case.device.name}")
                 yield from self.session.measure(case)
+            self.finish()
         finally:
             self.session.executor.stop()
 

@@ -33,6 +33,8 @@ def legend(rows: list[Row]) -> Iterator[str]:
 
 
 def footnotes(rows: list[Row]) -> Iterator[Footnote]:
+    if all(row["status"] == "ok" and not (row["notes"] or row["manual_code"]) for row in rows):
+        return
     rows = with_case_names(rows)
     totals = Counter(row["label"] for row in rows)
     by_reason = grouped(rows, lambda row: (row["status"], row["reason"]))

@@ -1,10 +1,12 @@
 """Tables on the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
@@ -14,6 +16,8 @@ from runner.report.grid import Cell, Grid
 from runner.report.text import printable
 
 PIPED_WIDTH = 100
+# rich takes a millisecond to lay out each line of a table, so a longer one is only aligned.
+MOST_LAID_OUT = 500
 IMPL_WIDTH = 18  # a time, a speed-up, the marks and the padding
 OTHER_WIDTH = 28  # the least for the case and the roofline
 _STYLES = {"winner": "bold green", "tie": "green", "failed": "bold red", "quiet": "dim"}
@@ -31,7 +35,11 @@ def console(file: IO[str]) -> Console:
 def show(rows: list[Row], console: Console) -> None:
     """The one table of a sweep, and all that goes with it."""
     if main := list(times.grids(rows, footnotes.numbers(rows))):
-        _print(_joined(main, console.width), console)
+        if sum(len(grid.lines) for grid in main) <= MOST_LAID_OUT:
+            _print(_joined(main, console.width), console)
+        else:
+            for grid in main:
+                _show_long(grid, console)
     for grid in extras.tables(rows):
         show_grid(grid, console)
 
@@ -46,6 +54,9 @@ def show(rows: list[Row], console: Console) -> None:
 
 def show_grid(grid: Grid, console: Console) -> None:
     """Columns that do not fit continue below."""
+    if len(grid.lines) > MOST_LAID_OUT:
+        _show_long(grid, console)
+        return
     heads = list(grid.heads)
     if not heads[0]:
         heads[0] = grid.title
@@ -59,6 +70,47 @@ def show_grid(grid: Grid, console: Console) -> None:
         for line in grid.lines:
             table.add_row(*(_text(line[place]) for place in places))
         _print(table, console)
+
+
+def show_table(
+    heads: Sequence[str], lines: Sequence[tuple[Sequence[str], str]], left: Sequence[bool], console: Console
+) -> None:
+    """Lines of text, each with its style. The first two columns fold where the table is too wide."""
+    if len(lines) > MOST_LAID_OUT:
+        _show_aligned([(heads, "bold"), *lines], left, console)
+        return
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for place, head in enumerate(heads):
+        table.add_column(head, justify="left" if left[place] else "right", overflow="fold", no_wrap=place > 1)
+    for cells, style in lines:
+        table.add_row(*map(Text, cells), style=style)
+    _print(table, console)
+
+
+def _show_long(grid: Grid, console: Console) -> None:
+    console.print(Text(printable(grid.title), "bold"), soft_wrap=True)
+    lines = [(list(map(printable, grid.heads)), "bold")]
+    for line in grid.lines:
+        lines.append(([printable(cell.line) for cell in line], ""))
+        if any(cell.below for cell in line):
+            lines.append(([cell.below.line if cell.below else "" for cell in line], "dim"))
+    _show_aligned(lines, grid.aligned_left, console)
+
+
+def _show_aligned(lines: Sequence[tuple[Sequence[str], str]], left: Sequence[bool], console: Console) -> None:
+    """Columns as wide as their widest cells, with nothing folded."""
+    widths = [max(map(cell_len, set(column))) for column in zip(*(cells for cells, _ in lines), strict=True)]
+
+    def padded(cell: str, width: int, is_left: bool) -> str:
+        width += 0 if cell.isascii() else len(cell) - cell_len(cell)
+        return cell.ljust(width) if is_left else cell.rjust(width)
+
+    texts = ((("  ".join(map(padded, cells, widths, left))).rstrip(), style) for cells, style in lines)
+    console.file.writelines(
+        f"{Style.parse(style).render(text) if style and console.is_terminal else text}\n"
+        for text, style in texts
+    )
+    console.print()
 
 
 def _fitting(grid: Grid, width: int) -> Iterator[list[int]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.core.rows import Row, compact
+from runner.core.rows import Row, case_of, compact
 
 EDITED_MARK = "!"  # of a row that ran edited code
 
@@ -45,14 +45,16 @@ def printable(text: str) -> str:
 
 def describe_cases(rows: Sequence[Row]) -> tuple[str, list[str]]:
     """What the rows' cases have in common, and for each row what sets its case apart."""
-    traits = [_traits(row) for row in rows]
+    keys = list(map(case_of, rows))
+    traits = [_traits(row) for row in dict(zip(keys, rows, strict=True)).values()]
     names = list(dict.fromkeys(name for one in traits for name in one))
     shared = {name for name in names if all(one.get(name) == traits[0].get(name) for one in traits)}
 
     def join(one: dict[str, str], common: bool) -> str:
         return printable(" ".join(word for name, word in one.items() if word and (name in shared) == common))
 
-    return join(traits[0], True) if traits else "", [join(one, False) for one in traits]
+    own = dict(zip(dict.fromkeys(keys), (join(one, False) for one in traits), strict=True))
+    return join(traits[0], True) if traits else "", [own[key] for key in keys]
 
 
 def with_case_names(rows: Sequence[Row]) -> list[Row]:

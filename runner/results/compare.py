@@ -2,22 +2,36 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-
-from scipy import special
+from typing import Any
 
 from runner.core.errors import UsageError, unknown
 from runner.core.rows import KEY, NOT_FAILED, Row, case_of, key_of
+from runner.results import change
 from runner.results.runs import METRICS, SEVERAL, Results
 from runner.system import cpu, machine
 
+PASSED, FAILED, UNDECIDED = 0, 1, 3  # as exit statuses
 # Without repeats nothing says how much runs differ, so only a change by this factor is called.
 GROSS = 1.5
 # The chance that noise alone makes any row slower, and the most that any one row may have of it.
 FALSE_ALARMS, FALSE_ALARMS_EACH = 0.025, 0.01
 # Controls that make a row's repeats differ this many times as much are moved by something that it is not.
 UNFOLLOWED = 4
+# Controls that move by more than this factor may have been changed too.
+LARGE_DRIFT = 1.3
+
+_Costs = tuple[list[float], list[float]]  # the logarithms of a row's repeats, before and after
+
+
+@dataclass(frozen=True)
+class Rules:
+    metric: str = "time_us"
+    threshold: float = 0.05
+    impls: Sequence[str] = ()  # those that are gated, if not all are
+    fail_on_unsure: bool = False
+    paired: bool = False  # each new repeat was measured beside the old one, so there is no need of controls
 
 
 @dataclass(frozen=True)
@@ -29,7 +43,7 @@ class Change:
     ratio: float | None = None  # the cost now over the cost before, less the drift
     low: float | None = None
     high: float | None = None
-    drift: float | None = None  # the same ratio for the controls
+    drift: float | None = None  # what the controls took out of the ratio
     controls_ignored: bool = False
 
     @property
@@ -39,60 +53,93 @@ class Change:
 
 @dataclass(frozen=True)
 class Comparison:
-    metric: str
-    threshold: float
+    rules: Rules
     changes: list[Change]
     warnings: list[str]
-    failing_verdicts: tuple[str, ...]
+    unfinished: dict[str, str]  # the names of such runs, by OLD or NEW
 
-    def fails(self, change: Change) -> bool:
-        return change.gated and change.verdict in self.failing_verdicts
+    def fails(self, one: Change) -> bool:
+        failing = ("slower", "failing", "lost", *["vanished"] * ("NEW" not in self.unfinished))
+        strict = self.rules.fail_on_unsure and one.verdict in ("unsure", "suspect", "drifted")
+        return one.gated and (one.verdict in failing or strict)
+
+    def is_undecided(self, one: Change) -> bool:
+        return one.gated and one.verdict in ("suspect", "drifted", "changed") and not self.fails(one)
+
+    @property
+    def status(self) -> int:
+        if any(map(self.fails, self.changes)):
+            return FAILED
+        return UNDECIDED if self.unfinished or any(map(self.is_undecided, self.changes)) else PASSED
 
 
-def compare(
-    old: Results, new: Results, metric: str, threshold: float, impls: Sequence[str], fail_on_unsure: bool
-) -> Comparison:
-    before, after = _by_key(old), _by_key(new)
-    for name in impls:
+def compare(old: Results, new: Results, rules: Rules) -> Comparison:
+    before, after, metric = _by_key(old), _by_key(new), rules.metric
+    for name in rules.impls:
         if name not in (names := [row["impl"] for row in (*before.values(), *after.values())]):
             raise unknown("impl", name, names)
+    _refuse_one_run(old, new, before, after)
 
     def gated(row: Row) -> bool:
-        return not impls or row["impl"] in impls
+        return not rules.impls or row["impl"] in rules.impls
 
     pairs = {key: (before.get(key), after.get(key)) for key in before | after}
-    costs = {
-        key: (_log_costs(a, metric), _log_costs(b, metric))
+    measured = (
+        (key, (_log_costs(a, metric), _log_costs(b, metric)))
         for key, (a, b) in pairs.items()
-        if a and b and a["status"] == b["status"] == "ok" and _log_costs(a, metric) and _log_costs(b, metric)
-    }
+        if a and b and a["status"] == b["status"] == "ok" and not _is_other_work(a, b)
+    )
+    costs = {key: both for key, both in measured if all(both)}
     if metric not in ("call_us", "peak_bytes"):
         _require_one_clock([(before[key], after[key]) for key in costs])
     # A speed-up is free of drift already, and memory has none.
-    controls = [key for key in costs if not gated(after[key]) and metric not in ("speedup", "peak_bytes")]
-    by_place: dict[tuple[str, ...], list[tuple[list[float], list[float]]]] = {}
-    for key in controls:
-        for place in _places(after[key]):
-            by_place.setdefault(place, []).append(costs[key])
+    has_controls = not rules.paired and metric not in ("speedup", "peak_bytes")
+    levels = _levels([(after[key], costs[key]) for key in costs if has_controls and not gated(after[key])])
     alpha = min(FALSE_ALARMS_EACH, FALSE_ALARMS / max(1, sum(gated(after[key]) for key in costs)))
 
     changes = []
     for key, (a, b) in pairs.items():
         if a and b and key in costs:
-            near = (
-                next((by_place[place] for place in _places(b) if place in by_place), []) if gated(b) else []
+            found = Change(a, b, "", gated(b))
+            changes.append(
+                _judge(found, costs[key], levels(b, costs[key]) if gated(b) else None, rules, alpha)
             )
-            changes.append(_judge(a, b, gated(b), costs[key], near, threshold, alpha, metric == "peak_bytes"))
         else:
             changes.append(Change(a, b, _unmatched(a, b), gated(b or a or {})))
 
-    shared = [key for key in before.keys() & after.keys() if gated(after[key])]
-    if not any(key in costs for key in shared) and not any(
-        c.gated and c.old and c.new and c.verdict in ("failing", "lost", "fixed") for c in changes
-    ):
-        raise UsageError(f"nothing matched: {_why_not(before, after, bool(shared), metric)}")
-    failing = ("slower", "failing", "lost", "vanished", *(["unsure"] if fail_on_unsure else []))
-    return Comparison(metric, threshold, changes, _warnings(old, new, changes, metric), failing)
+    shared = [one for one in changes if one.gated and one.old and one.new]
+    if not any(one.ratio or one.verdict in ("failing", "lost", "fixed", "changed") for one in shared):
+        raise UsageError(f"nothing matched: {_why_not(old, new, bool(shared), metric)}")
+    unfinished = {side: run.name for side, run in (("OLD", old), ("NEW", new)) if not run.is_finished}
+    return Comparison(rules, changes, _warnings(old, new, changes, metric), unfinished)
+
+
+def figure(row: Row, metric: str) -> float | None:
+    """What is compared of the repeats."""
+    costs = _log_costs(row, metric)
+    return math.exp(change.location(costs) * (-1 if METRICS[metric] else 1)) if costs else None
+
+
+def _by_key(results: Results) -> dict[tuple[str, ...], Row]:
+    if len(found := {key_of(row): row for row in results.rows}) < len(results.rows):
+        raise UsageError(f"{results.name} holds the rows of several runs; name the runs themselves")
+    return found
+
+
+def _refuse_one_run(old: Results, new: Results, before: dict[Any, Row], after: dict[Any, Row]) -> None:
+    """A copy of a run's file is that run too."""
+
+    def origins(run: Results) -> set[object]:
+        return {run.path, run.record.get("started"), *(row["started"] for row in run.rows[:1])} - {None, ""}
+
+    def is_alike(key: Any) -> bool:
+        return math.isclose(before[key]["time_us"] or 0, after[key]["time_us"] or 0, rel_tol=1e-8)
+
+    if origins(old) & origins(new) and before.keys() == after.keys() and all(map(is_alike, before)):
+        raise UsageError(
+            f"{old.name} and {new.name} are the same run. A run that fails to start leaves outputs/latest "
+            "as it was, so give the new run an `out` of its own"
+        )
 
 
 def _require_one_clock(pairs: list[tuple[Row, Row]]) -> None:
@@ -104,27 +151,14 @@ def _require_one_clock(pairs: list[tuple[Row, Row]]) -> None:
             )
 
 
-def _by_key(results: Results) -> dict[tuple[str, ...], Row]:
-    return {key_of(row): row for row in results.rows}
-
-
-def _places(row: Row) -> tuple[tuple[str, ...], ...]:
-    """Where to look for a row's controls: in its own case, or else on its device."""
-    return case_of(row), (row["device"],)
-
-
-def figure(row: Row, metric: str) -> float | None:
-    """The geometric mean over the repeats, which is what is compared."""
-    costs = _log_costs(row, metric)
-    return math.exp(statistics.fmean(costs) * (-1 if METRICS[metric] else 1)) if costs else None
+def _is_other_work(old: Row, new: Row) -> bool:
+    return len({*old["work"].split(SEVERAL), *new["work"].split(SEVERAL)} - {""}) > 1
 
 
 def _log_costs(row: Row, metric: str) -> list[float]:
     """One for each repeat, signed so that more is worse. Empty if the row lacks the metric."""
-    values = row["each_repeat"].get(metric) or [row[metric]]
-    if None in values:
-        return []
-    return [math.log(max(value, 1e-12)) * (-1 if METRICS[metric] else 1) for value in values]
+    values, sign = row["each_repeat"].get(metric) or [row[metric]], -1 if METRICS[metric] else 1
+    return [] if None in values else [sign * math.log(max(value, 1e-12)) for value in values]
 
 
 def _unmatched(old: Row | None, new: Row | None) -> str:
@@ -137,90 +171,77 @@ def _unmatched(old: Row | None, new: Row | None) -> str:
         return "lost" if now else "vanished"
     if now == "ok" and was != "ok":
         return "fixed" if was == "failed" else "appeared"
-    return "skipped"
+    return "changed" if old and new and _is_other_work(old, new) else "skipped"
 
 
-def _judge(
-    old: Row,
-    new: Row,
-    gated: bool,
-    costs: tuple[list[float], list[float]],
-    controls: list[tuple[list[float], list[float]]],
-    threshold: float,
-    alpha: float,
-    exact: bool,
-) -> Change:
-    # A control was timed in the same worker, so each repeat is set against that repeat's controls.
-    controls = [pair for pair in controls if list(map(len, pair)) == list(map(len, costs))]
-    alone = _weigh(old, new, gated, *costs, threshold, alpha, exact)
-    if not controls:
-        return alone
+def _levels(controls: list[tuple[Row, _Costs]]) -> Callable[[Row, _Costs], _Costs | None]:
+    """Returns how the controls stood in each of a row's repeats: those of its case, or else of its device."""
+
+    def places(row: Row, costs: _Costs) -> list[tuple[Any, ...]]:
+        return [(place, *map(len, costs)) for place in (case_of(row), row["device"])]
+
     # Centring each control first lets the median over controls of different sizes mean something.
-    centred = [[[x - statistics.median(pair[0]) for x in side] for side in pair] for pair in controls]
-    levels = [
-        [statistics.median(column) for column in zip(*side, strict=True)]
-        for side in zip(*centred, strict=True)
-    ]
+    centred: dict[tuple[Any, ...], list[list[list[float]]]] = {}
+    for row, costs in controls:
+        centre = change.location(costs[0])
+        for place in places(row, costs):
+            centred.setdefault(place, []).append([[cost - centre for cost in side] for side in costs])
+
+    def medians(those: list[list[list[float]]], side: int) -> list[float]:
+        return list(map(statistics.median, zip(*(one[side] for one in those), strict=True)))
+
+    levels = {place: (medians(those, 0), medians(those, 1)) for place, those in centred.items()}
+    return lambda row, costs: (
+        next(filter(None, map(levels.get, places(row, costs))), None) if levels else None
+    )
+
+
+def _judge(found: Change, costs: _Costs, levels: _Costs | None, rules: Rules, alpha: float) -> Change:
+    """A control was timed in the same worker, so each repeat is set against that repeat's controls."""
+    alone = _weigh(found, *costs, rules, alpha)
+    if not levels:
+        return alone
     before, after = (
-        [x - level for x, level in zip(*both, strict=True)] for both in zip(costs, levels, strict=True)
+        [cost - level for cost, level in zip(*both, strict=True)] for both in zip(costs, levels, strict=True)
     )
-    controlled = _weigh(old, new, gated, before, after, threshold, alpha, exact)
-    if controlled.verdict == "unsure" and _spread(before, after) > UNFOLLOWED * _spread(*costs):
+    controlled = _weigh(found, before, after, rules, alpha)
+    assert alone.ratio
+    assert controlled.ratio
+    drift, moved = alone.ratio / controlled.ratio, change.location(levels[1]) - change.location(levels[0])
+    have_moved = min(levels[1]) > max(levels[0]) or min(levels[0]) > max(levels[1])
+    is_wild = change.spread(before, after) > UNFOLLOWED * change.spread(*costs)
+    if is_wild and not have_moved:
         return replace(alone, controls_ignored=True)
-    return replace(controlled, drift=math.exp(statistics.median(levels[1]) - statistics.median(levels[0])))
+    if abs(moved) > math.log(LARGE_DRIFT) and not alone.verdict == controlled.verdict == "slower":
+        return replace(controlled, verdict="drifted", drift=drift)
+    return replace(controlled, drift=drift)
 
 
-def _spread(*sides: list[float]) -> float:
-    return math.sqrt(sum(map(statistics.pvariance, sides)))
-
-
-def _weigh(
-    old: Row,
-    new: Row,
-    gated: bool,
-    before: list[float],
-    after: list[float],
-    threshold: float,
-    alpha: float,
-    exact: bool,
-) -> Change:
-    change, margin = _difference(before, after, alpha)
-    margin = 0.0 if exact else margin
-    limit, gross = math.log1p(threshold), math.log(GROSS)
-    if abs(change) <= limit:
-        verdict = "same" if margin is None or abs(change) + margin <= limit else "unsure"
+def _weigh(found: Change, before: list[float], after: list[float], rules: Rules, alpha: float) -> Change:
+    value, low, high = change.estimate(before, after, alpha, rules.paired)
+    if rules.metric == "peak_bytes":
+        low = high = value
+    limit, gross = math.log1p(rules.threshold), math.log(GROSS)
+    if value > limit:
+        is_clear = min(after) - max(before) >= gross or (low is not None and low > 0)
+        verdict = "slower" if is_clear else "suspect"
+    elif value < -limit and (min(before) - max(after) >= gross or (low is not None and 2 * value < low)):
+        verdict = "faster"
     else:
-        apart = max(min(after) - max(before), min(before) - max(after)) >= gross
-        clear = apart or (margin is not None and abs(change) > margin)
-        verdict = "unsure" if not clear else "slower" if change > 0 else "faster"
-    low, high = (
-        (None, None) if margin is None else (math.exp(change - margin), math.exp(min(change + margin, 700)))
-    )
-    return Change(old, new, verdict, gated, math.exp(change), low, high)
+        verdict = "same" if high is None or high <= limit else "unsure"
+    low, high = (None if bound is None else math.exp(max(-700, min(bound, 700))) for bound in (low, high))
+    return Change(found.old, found.new, verdict, found.gated, math.exp(value), low, high)
 
 
-def _difference(before: list[float], after: list[float], alpha: float) -> tuple[float, float | None]:
-    """Welch's test: the difference of the means, and the margin that noise exceeds with chance `alpha`."""
-    change = statistics.fmean(after) - statistics.fmean(before)
-    if min(len(before), len(after)) < 2:
-        return change, None
-    sides = [(statistics.variance(values) / len(values), len(values) - 1) for values in (before, after)]
-    variance = sum(share for share, _ in sides)
-    freedom = variance**2 / (sum(share**2 / count for share, count in sides) or 1)
-    return change, float(special.stdtrit(max(1.0, freedom), 1 - alpha)) * math.sqrt(variance)
-
-
-def _why_not(
-    before: dict[tuple[str, ...], Row], after: dict[tuple[str, ...], Row], shared: bool, metric: str
-) -> str:
-    if not before or not after:
-        return f"{'NEW' if before else 'OLD'} has no rows"
+def _why_not(old: Results, new: Results, shared: bool, metric: str) -> str:
+    if not old.rows or not new.rows:
+        return f"{'NEW' if old.rows else 'OLD'} has no rows"
     if shared:
         return f"no row has {metric} in both"
-    for place, column in enumerate(KEY):
-        old, new = (sorted({key[place] for key in side}) for side in (before, after))
-        if not set(old) & set(new):
-            return f"{column} is {old[0]} in OLD and {new[0]} in NEW"
+    for column in KEY:
+        was, now = (sorted({key_of(row, [column])[0] for row in side.rows}) for side in (old, new))
+        if not set(was) & set(now):
+            return f"{column} is {was[0]} in OLD and {now[0]} in NEW"
     return f"no row has the same {', '.join(KEY)} in both"
 
 

@@ -20,7 +20,14 @@ from runner.results.migrate import FORMAT_VERSION
 OUTPUTS = Path("outputs")
 RECORD, ROWS, LOG, SUMMARY, CSV = "run.json", "rows.jsonl", "worker.log", "summary.json", "results.csv"
 REPORT, HISTORY = "report.html", "history.html"
+# A file of its own: on an SMB mount, a lock on the rows would keep any other descriptor from writing them.
+LOCK = ".lock"
 TRACES, LAUNCHED = "traces", "launched"  # folders
+_RAW = re.compile(rb', "raw_(?:call_)?us": \[[^\]]*\]')
+
+
+class Locked(UsageError):
+    """Another command is measuring the run."""
 
 
 class Run:
@@ -33,7 +40,7 @@ class Run:
 
     @classmethod
     def create(cls, out: str | None) -> "Run":
-        """Claims `out`, or else a new folder in outputs/."""
+        """Claims and locks `out`, or else a new folder in outputs/."""
         stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
         for attempt in itertools.count(1):
             folder = (
@@ -41,15 +48,19 @@ class Run:
             )
             with writing(folder):
                 folder.mkdir(parents=True, exist_ok=True)
+                if out and cls(folder).never_began():
+                    cls(folder).discard()
+                    folder.mkdir(exist_ok=True)
                 if not (names := set(os.listdir(folder))) & {RECORD, ROWS}:
                     for name in names & {CSV, SUMMARY, REPORT, LOG}:
                         raise UsageError(f"a run would overwrite {folder / name}; choose another `out`")
-                    with contextlib.suppress(FileExistsError):
+                    with contextlib.suppress(FileExistsError, Locked):
+                        (run := cls(folder)).lock()
                         (folder / ROWS).touch(exist_ok=False)
                         break
             if out:
                 raise UsageError(f"{out} already holds a run; choose another `out`, or `resume` a sweep")
-        return cls(folder)
+        return run
 
     @classmethod
     @contextlib.contextmanager
@@ -57,7 +68,6 @@ class Run:
         """A new run, locked. It is removed again if what follows raises."""
         run = cls.create(out)
         try:
-            run.lock()
             yield run
         except BaseException:
             run.discard()
@@ -66,6 +76,8 @@ class Run:
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Run":
         if not (Path(folder) / RECORD).is_file():
+            if cls(Path(folder)).never_began():
+                raise UsageError(f"{folder} was stopped before it measured anything; run its command again")
             raise UsageError(f"{folder} is not a run: it has no {RECORD}")
         run = cls(Path(folder))
         run.folder = run.folder.resolve()  # `latest` may move on
@@ -74,11 +86,11 @@ class Run:
     def lock(self, wait: bool = False) -> None:
         """Keeps any other command from adding to this run until this process ends."""
         with writing(self.folder):
-            file = self._lock.enter_context((self.folder / ROWS).open("ab"))
+            file = self._lock.enter_context((self.folder / LOCK).open("ab"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
-            raise UsageError(f"{self.name} is still being measured") from None
+            raise Locked(f"{self.name} is still being measured") from None
         except OSError:
             pass  # some network file systems have no locks
 
@@ -87,16 +99,22 @@ class Run:
 
     def is_locked(self) -> bool:
         try:
-            with (self.folder / ROWS).open("rb") as file:
+            with (self.folder / LOCK).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError as error:
             return isinstance(error, BlockingIOError)
         return False
 
+    def never_began(self) -> bool:
+        """Whether a command was killed here while it was starting."""
+        rows = self.folder / ROWS
+        is_empty = rows.is_file() and not rows.stat().st_size and not (self.folder / RECORD).exists()
+        return is_empty and not self.is_locked()
+
     def discard(self, launched: bool = False) -> None:
         """Removes a run that never began."""
         self.unlock()  # NFS keeps a file that is open
-        for name in (ROWS, LOG, RECORD):
+        for name in (ROWS, LOG, RECORD, LOCK):
             (self.folder / name).unlink(missing_ok=True)
         if launched:
             shutil.rmtree(self.folder / LAUNCHED, ignore_errors=True)
@@ -151,23 +169,23 @@ class Run:
         found = sorted((int(match[1]), int(match[2]), match[0]) for match in matches if match)
         return [self.folder / LAUNCHED / name for its, _, name in found if task in (None, its)]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, raw: bool = True) -> Iterator[Row]:
         """With those that launched jobs have stored and the command has not yet gathered."""
         # Rows are copied before they are deleted, so reading in this order misses none.
         waiting = [row for folder in self.attempts() for row in Run(folder).own_rows()]
         first = {repeat_key_of(row): row for row in reversed(waiting)}
-        for row in self.own_rows():
+        for row in self.own_rows(raw):
             if first:
                 first.pop(repeat_key_of(row), None)
             yield row
         yield from (row for row in waiting if first.get(repeat_key_of(row)) is row)
 
-    def own_rows(self) -> Iterator[Row]:
-        """Leaves out a last line that was cut short."""
+    def own_rows(self, raw: bool = True) -> Iterator[Row]:
+        """Leaves out a last line that was cut short. The `raw` samples are most of the time of reading."""
         path = self.folder / ROWS
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             for number, line in enumerate(file, 1):
-                if (row := _parse(line)) is not None:
+                if (row := _parse(line if raw else _RAW.sub(b"", line))) is not None:
                     yield row
                 elif not line.endswith(b"\n"):
                     return  # its writer may be about to add the rest

@@ -18,11 +18,12 @@ from runner.core.errors import UsageError, describe
 from runner.core.outcome import Failure, Mark
 from runner.system import allocator
 from runner.system.deadline import SharedDeadline
+from runner.worker.redirect import FromTree
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(channel: int, deadline: int, parent: int, own_ops: str | None) -> None:
+def main(channel: int, deadline: int, parent: int, own_ops: str | None, trees: list[Any] | None) -> None:
     _die_with(parent)
     os.set_inheritable(channel, False)
     faulthandler.enable()
@@ -30,6 +31,8 @@ def main(channel: int, deadline: int, parent: int, own_ops: str | None) -> None:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     if own_ops:
         sys.meta_path.insert(0, _OwnOps(own_ops))
+    if trees:
+        FromTree(*trees).install()
 
     # These import torch, which must find the allocator already set.
     gc.disable()

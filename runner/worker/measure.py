@@ -10,6 +10,7 @@ from runner.worker.measurement import Measurement, WorkerSpent
 from runner.worker.observers.counting import Counting
 from runner.worker.observers.isolation import Isolation
 from runner.worker.observers.nvtx import NvtxRanges
+from runner.worker.observers.provenance import Provenance
 from runner.worker.observers.roofline import Roofline
 from runner.worker.phases import PHASES
 from runner.worker.service import ObserverSpec, Worker
@@ -17,7 +18,7 @@ from runner.worker.service import ObserverSpec, Worker
 
 def measure(worker: Worker, case: Case, pending: list[int], extra: Sequence[ObserverSpec]) -> Finished:
     """Measures the impls at `pending`. Each that fails is sent at once, and the others are returned."""
-    usual = NvtxRanges(), Isolation(), Counting(), Roofline(worker.ceilings)
+    usual = NvtxRanges(), Isolation(), Counting(), Provenance(), Roofline(worker.ceilings)
     observers = [*map(worker.make, worker.observers), *usual, *map(worker.make, extra)]
     m = Measurement(worker, case, pending, observers)
     try:

@@ -15,6 +15,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="EXPERIMENT", help=f"any of {', '.join(EXPERIMENTS)}")
     parser.add_argument("--device", action="append", help="default: the CPU, and the GPU if there is one")
     parser.add_argument("--jobs", type=int, default=1, help="runs of `make regress` at once")
+    parser.add_argument("--trials", type=int, default=20, help="runs of `gate` for each claim")
     parser.add_argument("--problems", type=Path, metavar="DIR", help="KernelBench files, for `problems`")
     arguments = parser.parse_args()
     for name in set(arguments.names) - EXPERIMENTS.keys():
@@ -23,7 +24,7 @@ def main() -> int:
     (ROOT / "outputs").mkdir(exist_ok=True)
     folder, failed = Path(tempfile.mkdtemp(prefix="selfcheck_", dir=ROOT / "outputs")), False
     for device in arguments.device or ["cpu", *["cuda"] * torch.cuda.is_available()]:
-        bench = Bench(device, folder / device, arguments.jobs, arguments.problems)
+        bench = Bench(device, folder / device, arguments.jobs, arguments.trials, arguments.problems)
         bench.folder.mkdir()
         for name in arguments.names or EXPERIMENTS:
             for finding in EXPERIMENTS[name](bench):

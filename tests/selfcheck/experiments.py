@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -32,6 +33,16 @@ op = yaml.safe_load(open({str(CONF / "op" / "cheats.yaml")!r}))
 _, device, timing, out = sys.argv
 runner.bench({{"honest": "cheats.honest"}}, **op, device=device, timing=json.loads(timing), out=out)
 """
+_GATED = """
+import torch
+EXTRA = {}
+def inputs(case):
+    return torch.randn(2 * case.shape.n, dtype=case.dtype, device=case.device)
+def sine(case, x):
+    out, count = torch.empty_like(x), round(case.shape.n * (1 + EXTRA.get(case.shape.n, 0)))
+    source, target, result = x[:count], out[:count], out[: case.shape.n]
+    return lambda: (torch.sin(source, out=target), result)[1]
+"""
 SLOWED = " ".join(
     f"op.variants.{variant}.impls.numba.call=null +op.variants.{variant}.impls.numba.setup=workloads.slower"
     for variant in ("plain", "by_feature", "generic")
@@ -50,6 +61,7 @@ class Bench:
     device: str
     folder: Path
     jobs: int  # runs of `make regress` at once
+    trials: int  # of `gate`, for each of its claims
     problems: Path | None  # a folder of KernelBench problems
 
     @property
@@ -226,6 +238,47 @@ def regress(bench: Bench) -> Iterator[Finding]:
     yield Finding("25% slower fails 9 times in 10", f"{failed} of 10 ({detail})", failed >= 9)
 
 
+def gate(bench: Bench) -> Iterator[Finding]:
+    """A repository with 20 rows, of which one gets more work in every other trial."""
+    extra, threshold, least = (0.03, "2%", 60_000_000) if bench.on_gpu else (0.1, "5%", 200_000)
+    sizes = [least + row * least // 20 for row in range(20)]
+    (repository := bench.folder / "repository").mkdir()
+    (repository / "op").mkdir()
+    (repository / "op" / "sine.yaml").write_text("inputs: kernel.inputs\nimpls: {mine: {setup: kernel.sine}}")
+    (repository / "kernel.py").write_text(_GATED.format({}))
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+    for words in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "First"]):
+        subprocess.run([*git, *words], cwd=repository, capture_output=True, check=True)
+
+    def trial(name: str, shapes: list[int], more: dict[int, float]) -> tuple[int, float]:
+        (repository / "kernel.py").write_text(_GATED.format(more))
+        place = (
+            f"device={bench.device}",
+            f"out={bench.folder / name}",
+            f"shape.n={','.join(map(str, shapes))}",
+        )
+        command = [sys.executable, "-m", "runner", "gate", "HEAD", "-cd", ".", "op=sine", "threads=1", *place]
+        start, path = time.monotonic(), os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+        with (bench.folder / f"{name}.log").open("w") as log:
+            done = subprocess.run(
+                [*command, f"--threshold={threshold}"], cwd=repository, env=os.environ | {"PYTHONPATH": path},
+                stdout=log, stderr=log,
+            )  # fmt: skip
+        return done.returncode, time.monotonic() - start
+
+    with contextlib.nullcontext() if bench.on_gpu else _busy_process():
+        code, seconds = trial("gate_small", sizes[:1], {})
+        yield Finding("gate takes under 60 s for one small op", f"{seconds:.0f} s", seconds < 60 and not code)
+        pairs = [
+            (trial(f"gate_same_{n}", sizes, {}), trial(f"gate_more_{n}", sizes, {sizes[7 * n % 20]: extra}))
+            for n in range(bench.trials)
+        ]
+    for place, wanted, claim in ((0, 0, "passes unchanged code"), (1, 1, f"fails {extra:.0%} more work")):
+        count, seconds = sum(pair[place][0] == wanted for pair in pairs), [pair[place][1] for pair in pairs]
+        measured = f"{count} of {len(pairs)}, in {min(seconds):.0f} to {max(seconds):.0f} s"
+        yield Finding(f"gate {claim} 19 times in 20", measured, count >= 0.95 * len(pairs))
+
+
 def problems(bench: Bench) -> Iterator[Finding]:
     """A `faults.json` beside the problems may say which of the wrong candidates each one can show."""
     if not bench.problems:
@@ -267,7 +320,7 @@ def problems(bench: Bench) -> Iterator[Finding]:
 
 EXPERIMENTS = {
     one.__name__: one
-    for one in (twins, more_work, spin, profiler, tracing, cheats, flaky, throughput, regress, problems)
+    for one in (twins, more_work, spin, profiler, tracing, cheats, flaky, throughput, regress, gate, problems)
 }
 
 

@@ -292,7 +292,7 @@ def test_out_stores_a_run_that_the_command_reads(tmp_path):
     assert len(list(tmp_path.glob("run/traces/*"))) == 2
     assert opsweep(tmp_path, "report", "run").out.rstrip() == str(result)
     assert opsweep(tmp_path, "report", "run/summary.json", "--html", "page.html").code == 0
-    assert opsweep(tmp_path, "compare", "run", "run/summary.json").code == 0
+    opsweep(tmp_path, "compare", "run", "run/summary.json").assert_refused("the same run")
     opsweep(tmp_path, "resume", "run").assert_refused("made by a Python call")
     with pytest.raises(runner.UsageError, match="already holds a run"):
         bench({"a": torch.neg}, args=torch.randn(9), out=tmp_path / "run")

@@ -1,8 +1,11 @@
 import json
+import random
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
+from rich.cells import cell_len
 
 from tests.support.command import PROJECT, ROOT, environment, opsweep
 
@@ -55,7 +58,9 @@ def test_every_row_gets_a_verdict(compare):
         "faster": (row("faster"), row("faster", 80)),
         "slower": (row("slower"), row("slower", 110)),
         "same": (row("same"), row("same", 102)),
-        "unsure": (row("unsure", spread=SHAKY), row("unsure", 110, SHAKY)),
+        "unsure": (row("unsure", spread=SHAKY), row("unsure", 102, SHAKY)),
+        "suspect": (row("suspect", spread=SHAKY), row("suspect", 110, SHAKY)),
+        "changed": (row("changed") | {"work": "a"}, row("changed") | {"work": "b"}),
         "appeared": (None, row("appeared")),
         "vanished": (row("vanished"), None),
         "lost": (row("lost"), row("lost", status="skipped")),
@@ -97,18 +102,18 @@ def test_without_repeats_only_a_gross_change_is_called(compare):
         for side in ([("a", 100), ("b", 100)], [("a", 130), ("b", 200)])
     )
     outcome = compare(old, new, "--format=json")
-    assert verdicts(outcome) == {"a": "unsure", "b": "slower"}
+    assert verdicts(outcome) == {"a": "suspect", "b": "slower"}
     assert "repeats=N" in outcome.err
 
 
 def test_unsure_fails_only_when_asked(compare):
-    old, new = [row("a", spread=SHAKY)], [row("a", 110, SHAKY)]
+    old, new = [row("a", spread=SHAKY)], [row("a", 102, SHAKY)]
     assert (compare(old, new).code, compare(old, new, "--fail-on", "unsure").code) == (0, 1)
 
 
 def test_controls_take_the_machines_drift_out(compare):
     old = [row("mine", spread=SHAKY), row("control", 50, SHAKY)]
-    drifted = compare(old, [row("mine", 200), row("control", 100)], "--impl=mine", "--format=json")
+    drifted = compare(old, [row("mine", 120), row("control", 60)], "--impl=mine", "--format=json")
     assert (drifted.code, verdicts(drifted)["mine"]) == (0, "same")
     hidden = compare(old, [row("mine", 100), row("control", 40)], "--impl=mine", "--format=json")
     assert (hidden.code, verdicts(hidden)["mine"]) == (1, "slower")
@@ -120,6 +125,93 @@ def test_a_control_that_jumps_about_by_itself_does_not_hide_a_regression(compare
     assert slower.code == 1
     assert "judged without the controls" in slower.out
     assert verdicts(compare(old, [row("mine"), wild], "--impl=mine", "--format=json"))["mine"] == "same"
+
+
+def times(impl, *values):
+    return row(impl, 1, values) | {"time_us": sorted(values)[len(values) // 2], "repeats": len(values)}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code"),
+    [
+        ([200] * 5, [280, 280, 280, 280, 700], 1),
+        ([200, 201, 199, 202, 900], [280, 281, 279, 282, 278], 1),
+        ([200] * 5, [280, 280, 280, 280, 20], 1),
+        ([200, 201, 700], [280, 281, 282], 3),
+        ([200, 700], [280, 281], 3),
+        ([200], [286], 3),
+        ([200, 201, 199, 202, 198], [200, 201, 199, 202, 700], 0),
+    ],
+)
+def test_one_outlier_neither_hides_a_regression_nor_makes_one(compare, old, new, code):
+    outcome = compare([times("a", *old)], [times("a", *new)])
+    assert (outcome.code, "Passed" in outcome.out) == (code, code == 0)
+    assert ("more repeats" in outcome.out) == (code == 3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_slower_row_among_a_hundred_never_passes_with_three_repeats(compare, seed):
+    noise = random.Random(seed)
+
+    def run(first):
+        return [
+            times(f"k{n}", *(noise.gauss(first if n == 0 else 100, 1) for _ in range(3))) for n in range(100)
+        ]
+
+    assert (compare(run(100), run(125)).code in (1, 3), compare(run(100), run(100)).code) == (True, 0)
+
+
+@pytest.mark.parametrize(("mine", "control"), [(300, 150), (100, 150), (30, 15)])
+def test_a_large_move_of_the_controls_does_not_pass(compare, mine, control):
+    outcome = compare(
+        [row("mine"), row("control", 50)], [row("mine", mine), row("control", control)], "--impl=mine"
+    )
+    assert (outcome.code, "drifted: its controls moved" in outcome.out) == (3, True)
+
+
+def test_the_footer_gives_what_the_controls_took_out(compare):
+    old = [times("mine", 100, 100, 130, 100, 160), times("control", 50, 50, 65, 50, 80)]
+    new = [times("mine", 120, 125, 122, 180, 121), times("control", 51, 62, 60, 90, 66)]
+    mine = json.loads(compare(old, new, "--impl=mine", "--format=json").out)["rows"][0]
+    assert mine["new"]["value"] / mine["old"]["value"] == pytest.approx(mine["ratio"] * mine["drift"])
+    assert f"moved by {mine['drift'] - 1:+.1%};" in compare(old, new, "--impl=mine").out
+
+
+def test_a_summary_of_format_1_whose_rows_lack_repeats_is_unfinished(compare):
+    whole, cut = [times("a", 9, 9, 9), times("b", 9, 9, 9)], [times("a", 9, 9), times("b", 9)]
+    for old, new, side in ((whole, cut, "NEW"), (cut, whole, "OLD")):
+        outcome = compare(old, new)
+        assert (outcome.code, f"{side} is unfinished" in outcome.out) == (3, True)
+
+
+@pytest.mark.parametrize(
+    "damaged", ["5", "[]", '["x", 1]', "[0, 100]", "[-3, 100]", "[null, 100]", "[NaN, 1]", "[9]"]
+)
+def test_damaged_repeats_are_an_error(compare, damaged):
+    new = times("a", 100, 100) | {"each_repeat": f'{{"time_us": {damaged}}}'}
+    compare([times("a", 100, 100)], [new]).assert_refused("new.json: row 1", "each_repeat")
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"sep": ";", "decimal": ","}, "semicolons"), ({"sep": "\t"}, "tabs"), ({"decimal": ","}, "comma")],
+)
+def test_a_csv_file_that_a_spreadsheet_saved_gives_the_same_result_or_the_cause(tmp_path, options, words):
+    pd.DataFrame([row("a", 150.5)]).to_csv(tmp_path / "new.csv")
+    pd.DataFrame([row("a", 99.5) | {"status": "OK"}]).to_csv(
+        tmp_path / "old.csv", encoding="utf-8-sig", index=False
+    )
+    assert "1 slower" in opsweep(tmp_path, "compare", "old.csv", "new.csv").out
+    pd.DataFrame([row("a", 99.5)]).to_csv(tmp_path / "old.csv", **options)
+    opsweep(tmp_path, "compare", "old.csv", "new.csv").assert_refused("old.csv", words)
+    pd.DataFrame([row("a") | {"status": "okay"}]).to_csv(tmp_path / "old.csv")
+    opsweep(tmp_path, "compare", "old.csv", "new.csv").assert_refused("unknown status 'okay'")
+
+
+def test_a_long_table_has_every_row_in_line(compare):
+    rows = [row(f"日本{n}") for n in range(600)]
+    lines = [line for line in compare(rows, rows).out.splitlines() if "日本" in line]
+    assert (len(lines), len({cell_len(line) for line in lines})) == (600, 1)
 
 
 def test_another_metric_can_be_judged(compare):
@@ -169,7 +261,7 @@ def test_make_regress_fails_on_code_that_became_far_slower(tmp_path):
 
     assert "make baseline" in make("regress", "0").stderr
     assert make("baseline", "0").returncode == 0
-    assert opsweep(tmp_path, "compare", "outputs/baseline.json", "outputs/latest").code == 0
+    opsweep(tmp_path, "compare", "outputs/baseline.json", "outputs/latest").assert_refused("the same run")
     slower = make("regress", "0.1")
     assert slower.returncode != 0
     assert "1 slower" in slower.stdout

@@ -56,7 +56,11 @@ def test_it_is_reported_and_compared(run):
     shown = opsweep(run, "report", ".")
     assert (shown.code, "warning" in shown.err) == (0, False), shown.err
     assert "<svg" in (run / "report.html").read_text()
-    assert opsweep(run, "compare", "summary.json", "results.csv").code == 0
+    opsweep(run, "compare", "summary.json", "results.csv").assert_refused("the same run")
+    again = runner.load(run).assign(time_us=lambda rows: rows["time_us"] * 1.001)
+    again.to_csv(run.with_name("again.csv"))
+    for name in (".", "summary.json", "results.csv"):
+        assert opsweep(run, "compare", name, "../again.csv").code == 0
 
 
 def test_it_is_resumed(run, monkeypatch):

@@ -249,7 +249,9 @@ def test_no_csv_holds_a_formula_and_the_text_comes_back(report, awkward):
     assert "'=1+1" in cells
     assert [cell for cell in cells if cell.lstrip().startswith(("=", "+", "-", "@"))] == []
     words = ["op", "impl", "reason"]
-    assert runner.load(awkward / "results.csv")[words].equals(runner.load(awkward)[words])
+    assert runner.load(awkward / "results.csv")[words].equals(
+        runner.load(awkward)[words].replace("\x1b", " ", regex=True)
+    )
 
 
 @pytest.mark.parametrize("args", [["list"], ["--help"], ["op=absent"], ["report", "absent"]])

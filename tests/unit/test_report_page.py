@@ -208,7 +208,7 @@ def test_a_page_that_fails_costs_no_other_file(tmp_path, monkeypatch, said, erro
     run = stored(tmp_path / "run", case({"eager": 2}, {"n": 1}))
     files.write(Run.open(run), runs.read(run))
     assert error.__name__ in said[0]
-    assert sorted(os.listdir(run)) == ["results.csv", "rows.jsonl", "run.json", "summary.json"]
+    assert sorted(os.listdir(run)) == [".lock", "results.csv", "rows.jsonl", "run.json", "summary.json"]
 
 
 @pytest.mark.parametrize("cases", [[], [case({"mine": ("skipped", "needs a GPU")}, {"n": 1})]])

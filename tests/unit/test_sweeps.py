@@ -3,7 +3,7 @@ import re
 import pytest
 
 from runner import UsageError
-from runner.config import command, plan
+from runner.config import command
 from runner.config.catalog import Catalog
 from tests.support.command import ROOT, write
 from tests.support.planning import planned
@@ -79,20 +79,13 @@ def test_a_clusters_sweep_can_be_run_without_its_launcher(jobs):
     assert jobs("sweep=queued", "hydra/launcher=basic") == [("hbc", "auto", 0)]
 
 
-@pytest.mark.parametrize(
-    ("parts", "lost"),
-    [
-        ("[{seed: 1}, {seed: 2}]", True),
-        ("[{}, {timing: quick}]", True),
-        ("[{}, {+op.rtol: 0.5}]", True),
-        ("[{seed: [1, 2]}, {dtype: half}]", False),
-        ("[{}, {impl: torch}]", False),
-    ],
-)
-def test_a_part_that_another_hides_is_found(tmp_path, parts, lost):
-    write(tmp_path, {"sweep/both.yaml": f"op: hbc\nparts: {parts}"})
-    cases = planned("sweep=both", config=tmp_path).cases
-    assert bool(plan.first_duplicate_case(cases)) == lost
+@pytest.mark.parametrize("parts", ["[{seed: 1}, {seed: 2, dtype: double}]", "[{}, {impl: torch}]"])
+def test_parts_whose_rows_differ_already_or_are_the_same_work_get_no_further_key(tmp_path, parts):
+    write(tmp_path, {"sweep/both.yaml": f"op: hbc\ndtype: half\nparts: {parts}"})
+    assert {key for case in planned("sweep=both", config=tmp_path).cases for key in case.settings} == {
+        "threads",
+        "cache",
+    }
 
 
 def test_smoke_has_every_op_and_variant(tmp_path):

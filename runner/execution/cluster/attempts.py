@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterable
 from typing import Any
 
-from runner.config import cases
+from runner.config import cases, secrets
 from runner.config.catalog import Catalog
 from runner.config.schema import Config
 from runner.core import rows
@@ -70,7 +70,7 @@ def unfinished(run: Run, catalog: Catalog) -> list[int]:
         job = job_of(record, task, its, cores=1)
         devices = {device for one in its for device in one["machine"]["devices"]}
         devices |= anywhere & {job["device"]["name"]}
-        wanted = (case for case in cases.of_job(job, catalog) if case.runs_on(devices))
+        wanted = (case for case in cases.of_job(secrets.revealed(job), catalog) if case.runs_on(devices))
         return not all(stored.issuperset(keys_of(case)) for case in wanted)
 
     return list(filter(lacks_rows, range(len(record["jobs"]) * record["repeats"])))

@@ -54,7 +54,8 @@ class Dispatch:
         jobs = attempts.records(attempts.of_run(self.run))
         outcome.warn(jobs)
         self.kernels = {name for one in jobs for name in one.get("kernels", ())}
-        return outcome.unfinished(self._launch, attempts.unfinished(self.run, catalog))
+        self.run.amend(finished=not (lacking := attempts.unfinished(self.run, catalog)))
+        return outcome.unfinished(self._launch, lacking)
 
     def _check_idle(self) -> None:
         """The jobs of a command that was killed go on without it."""

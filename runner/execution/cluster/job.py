@@ -9,7 +9,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from runner.config import cases
+from runner.config import cases, secrets
 from runner.config.catalog import Catalog
 from runner.core.errors import UsageError, describe
 from runner.execution import preflight, sweep
@@ -91,7 +91,7 @@ class _Job:
     def measure(self) -> None:
         session = self._session
         self._tick()
-        planned = cases.of_job(self._config, Catalog(session.project.config_dirs))
+        planned = cases.of_job(secrets.revealed(self._config), Catalog(session.project.config_dirs))
         # joblib lowers this in its processes, which would leave Numba fewer threads than its rivals.
         os.environ["NUMBA_NUM_THREADS"] = str(self._config["threads"])
 

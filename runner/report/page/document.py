@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from runner.core.errors import describe
-from runner.core.rows import NOT_FAILED, Row, grouped
+from runner.core.rows import NOT_FAILED, Row, case_of, grouped
 from runner.report import extras, footnotes, history, times
 from runner.report.grid import Cell, Grid
 from runner.report.page import bars, canvas, plots, summary
@@ -119,8 +119,9 @@ def of_history(rows: list[Row], runs: Sequence[Results], conditions: Sequence[st
 def _section(rows: list[Row], tables: list[Grid]) -> Section:
     op, device = rows[0]["op"], rows[0]["device"]
     hardware = "; ".join(dict.fromkeys(row["hardware"] for row in rows if row["hardware"]))
-    shared = describe_cases([row | {"op": "", "device": ""} for row in rows])[0]
-    heading = describe_cases(rows)[0]
+    cases = list({case_of(row): row for row in rows}.values())
+    shared = describe_cases([row | {"op": "", "device": ""} for row in cases])[0]
+    heading = describe_cases(cases)[0]
     tables = [replace(grid, title="") if grid.title == heading else grid for grid in tables]
     return Section(op, device, hardware, shared, tables)
 
@@ -133,7 +134,7 @@ def _with_machines(grid: Grid) -> Grid:
 def _failures(rows: list[Row]) -> Grid:
     lines = [
         [Cell(row["status"], "failed"), Cell(row["label"]), Cell(row["case"]), Cell(row["reason"], "code")]
-        for row in with_case_names(rows)
+        for row in (with_case_names(rows) if any(row["status"] not in NOT_FAILED for row in rows) else ())
         if row["status"] not in NOT_FAILED
     ]
     return Grid("", ["status", "impl", "case", "reason"], lines, 4)

@@ -1,14 +1,13 @@
 """Warms impls up and times them in turns."""
 
-import contextlib
-import gc
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import NamedTuple
 
 from runner.core import stats
 from runner.core.case import Timing
+from runner.system.collector import without_collecting
 from runner.system.load import LoadMeter
 from runner.worker.timers.base import TimedCall, Timer, calls_in
 
@@ -44,7 +43,7 @@ def warm_up(call: TimedCall, timer: Timer, timing: Timing) -> None:
 
 def take_turns(indices: Iterable[int], turn: Turn, timing: Timing) -> Rounds:
     load, samples = LoadMeter(), {index: list[float]() for index in indices}
-    with _without_collecting():
+    with without_collecting():
         stopped = _rounds(samples, turn, timing)
     return Rounds(samples, stopped, load.warnings())
 
@@ -75,14 +74,3 @@ def _rounds(samples: dict[int, list[float]], turn: Turn, timing: Timing) -> str:
                 if over:
                     return "budget"
     return "failure"
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,0 +1,9 @@
+name: brief
+rounds: 20
+sample_s: 0.001
+warmup_s: 0.01
+precision: 0.02
+min_time_s: 0.04
+max_time_s: 0.04
+budget_s: 1
+checked_calls: 90
