@@ -16,6 +16,7 @@ opsweep checks and times kernels that YAML describes.
   python -m runner list [OP]                   the ops, or one op's variants, impls and shapes
   python -m runner doctor                      the devices and peers that are here, and what is missing
   python -m runner report RUN...               stored runs as a table and a page; `report --help` has more
+  python -m runner gate REVISION op=NAME       is the working tree slower than REVISION?
   python -m runner compare OLD NEW             is anything slower?
   python -m runner resume RUN                  measure what an interrupted run lacks
 

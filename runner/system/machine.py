@@ -37,8 +37,11 @@ def differences(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 def git_commit() -> str | None:
     """The commit of the current folder, with `-dirty` after it if tracked files have changed."""
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    # Unlike `git describe`, this leaves the index as it is.
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=True).stdout.strip()
+        lines = subprocess.run(command, capture_output=True, timeout=5, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         return None
+    commit = lines[0].removeprefix(b"# branch.oid ").decode()
+    return commit + "-dirty" * any(not line.startswith(b"#") for line in lines) if commit.isalnum() else None

@@ -97,6 +97,16 @@ def test_resume_refuses_a_changed_file_by_name(project, name):
     assert opsweep(project, "resume", "run").code == 0
 
 
+def test_what_torchs_compiler_generates_is_not_among_the_sources(project):
+    compiled = "+op.impls.mine={call:adding.add,compile:{backend:aot_eager}}"
+    outcome = quickly(
+        project, "op=add", "shape.n=8", "~op.impls.mine", compiled, config=project, isolate=True
+    )
+    outcome.assert_all_ok()
+    names = ("adding.py", "helping.py", "shift.npy", "csrc/add.cu")
+    assert set(Run(outcome.run).record()["sources"]) == {str(project / name) for name in names}
+
+
 def test_code_that_is_edited_between_two_repeats_ends_the_run(project):
     edits = "def count(case):\n    if case.shape.n == 9:\n        open('helping.py', 'a').write('#')"
     write(project, {"editing.py": edits + "\n    return 1"})

@@ -1,6 +1,7 @@
 """Plots on log axes: time against size, the roofline, and times over several runs."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 LOWEST, HIGHEST = 180, 360
 TRIMMINGS = 72  # what a plot has besides its area, and a bar chart has not: labels and a key
+MOST_POINTS = 2000
 CROWD = 120  # with more points than this, they are drawn small
 MOST_LINES = 60
 _SYMBOLS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼", "P": "✚"}
@@ -173,9 +175,13 @@ def _chart(title: str, caption: str, plot: "Axes", points: list[Point], colours:
             break
 
     series: dict[tuple[str, str], dict[Hashable, list[Point]]] = {}
+    step, counts = math.ceil(len(points) / MOST_POINTS), Counter[tuple[str, str]]()
+    caption += f" One point in {step:,} is drawn." * (step > 1)
     for point in points:
         look = colours.of(point.row), markers.get(point.row[column], "o")
-        series.setdefault(look, {}).setdefault(point.line, []).append(point)
+        if counts[look] % step == 0:
+            series.setdefault(look, {}).setdefault(point.line, []).append(point)
+        counts[look] += 1
     crowded = len(points) > CROWD
     for (colour, marker), lines in series.items():
         xs: list[float] = []

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+import os
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ import torch
 from runner.core.case import Case, Impl
 from runner.core.outcome import SOURCES, Mark
 from runner.system import digests
+from runner.system.cache import cache_folder
+from runner.worker.arguments import is_dense
 from runner.worker.impls.lookup import find
 from runner.worker.measurement import Measurement, Observer, Trial
 
@@ -42,9 +45,10 @@ class Sources:
         named = {path.partition(".")[0] for impl in case.impls for path in impl.paths}
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
-            file, package = vars(sys.modules[name] or sys).get("__file__"), name.partition(".")[0]
-            is_path = isinstance(file, str) and file.startswith("/") and package not in _VERSIONED
-            if file and is_path and (package in named or not _is_installed(file)):
+            file, package = getattr(sys.modules[name], "__dict__", {}).get("__file__"), name.partition(".")[0]
+            if not isinstance(file, str) or not os.path.isabs(file) or package in _VERSIONED:
+                continue
+            if package in named or not (_is_installed(file) or _is_generated(package, file)):
                 self.add(file)
                 if (folder := Path(file).parent).as_posix() not in self._seen:
                     self._seen.add(folder.as_posix())
@@ -90,11 +94,11 @@ def _form(value: Any, secrets: tuple[str, ...]) -> Any:
     """All but the values of tensors, which depend on the seed and on torch's version."""
     if isinstance(value, torch.nn.Module):
         return _form(list(value.parameters()), secrets)
-    if isinstance(value, torch.Tensor | np.ndarray):
-        is_strided = getattr(value, "layout", None) is torch.strided and not getattr(
-            value, "is_nested", False
-        )
-        return str(value.dtype), *((tuple(value.shape), value.stride()) if is_strided else [value.ndim])  # type: ignore[union-attr]
+    if isinstance(value, np.ndarray):
+        return str(value.dtype), value.shape, value.strides
+    if isinstance(value, torch.Tensor):
+        size = value.ndim if value.is_nested else tuple(value.shape)
+        return str(value.dtype), size, value.stride() if is_dense(value) else str(value.layout)
     if isinstance(value, dict):
         return sorted((str(key), _form(inner, secrets)) for key, inner in value.items())
     if isinstance(value, list | tuple):
@@ -131,3 +135,8 @@ def _file_of(impl: Impl, case: Case) -> str | None:
 
 def _is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or "-packages/" in file
+
+
+def _is_generated(package: str, file: str) -> bool:
+    """Such a file may be gone, or be built anew, by the time that a run is resumed."""
+    return package.startswith("_") or not file.endswith(".py") or file.startswith(str(cache_folder()))
