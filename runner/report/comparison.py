@@ -168,7 +168,7 @@ def _advice(comparison: Comparison, gated: Gated | None) -> list[str]:
     more = "raise --budget" if is_paired else "measure both sides with more repeats=N, or use `gate`"
     anew = "judge it by its times" if is_paired else "measure the baseline again"
     advice = {
-        "suspect": f"suspect: it looks worse than the threshold, but that may be noise; {more}.",
+        "suspect": f"suspect: it may well be worse than the threshold, but the noise is too large to tell; {more}.",
         "unsure": f"unsure: it looks no worse than the threshold, but that is not shown; {more}.",
         "drifted": f"drifted: its controls moved by over {LARGE_DRIFT}x, so they may have changed too; "
         "measure again on a quiet machine, or use `gate` with a revision.",

@@ -21,6 +21,8 @@ FALSE_ALARMS, FALSE_ALARMS_EACH = 0.025, 0.01
 UNFOLLOWED = 4
 # Controls that move by more than this factor may have been changed too.
 LARGE_DRIFT = 1.3
+# A row passes as `unsure` only if it is shown to be less than this many times as slow.
+MOST_UNSURE = 1.25
 
 _Costs = tuple[list[float], list[float]]  # the logarithms of a row's repeats, before and after
 
@@ -64,7 +66,8 @@ class Comparison:
         return one.gated and (one.verdict in failing or strict)
 
     def is_undecided(self, one: Change) -> bool:
-        return one.gated and one.verdict in ("suspect", "drifted", "changed") and not self.fails(one)
+        open_verdicts = ("suspect", "drifted", "changed", *["unsure"] * self.rules.paired)
+        return one.gated and one.verdict in open_verdicts and not self.fails(one)
 
     @property
     def status(self) -> int:
@@ -227,8 +230,10 @@ def _weigh(found: Change, before: list[float], after: list[float], rules: Rules,
         verdict = "slower" if is_clear else "suspect"
     elif value < -limit and (min(before) - max(after) >= gross or (low is not None and 2 * value < low)):
         verdict = "faster"
+    elif high is None or high <= limit:
+        verdict = "same"
     else:
-        verdict = "same" if high is None or high <= limit else "unsure"
+        verdict = "unsure" if high <= max(math.log(MOST_UNSURE), 2 * limit) else "suspect"
     low, high = (None if bound is None else math.exp(max(-700, min(bound, 700))) for bound in (low, high))
     return Change(found.old, found.new, verdict, found.gated, math.exp(value), low, high)
 

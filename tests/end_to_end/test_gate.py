@@ -8,6 +8,7 @@ import pytest
 import runner
 from runner.execution.revision import Revision
 from runner.results import compare
+from runner.results.change import Estimate
 from tests.support.command import opsweep, spawned, write
 
 KERNEL = "import time\ndef negate(x):\n    time.sleep({})\n    return -x\n"
@@ -85,6 +86,12 @@ def test_only_undecided_rows_get_more_repeats_and_faster_code_passes(checkout, m
     outcome = opsweep(checkout, "gate", "HEAD", *WORDS, "shape.n=8,9", "--format=json", isolate=True)
     assert (outcome.code, json.loads(outcome.out)["outcome"]) == (0, "passed"), outcome.out
     assert list(outcome.rows["repeats"]) == list(runner.load(outcome.run / "revision")["repeats"]) == [3, 4]
+
+
+def test_a_row_that_is_still_unsure_when_the_budget_ends_does_not_pass(checkout, monkeypatch):
+    monkeypatch.setattr("runner.results.change.estimate", lambda *_: Estimate(0.0, -0.1, 0.1))
+    outcome = opsweep(checkout, "gate", "HEAD", *WORDS, "--budget=0", isolate=True)
+    assert (outcome.code, "raise --budget" in outcome.out, list(outcome.rows["repeats"])) == (3, True, [3])
 
 
 def test_a_stored_baseline_gets_more_repeats_until_they_gain_little_or_the_budget_ends(checkout):

@@ -10,6 +10,7 @@ from rich.cells import cell_len
 from tests.support.command import PROJECT, ROOT, environment, opsweep
 
 STEADY = [1.0, 1.004, 0.996, 1.002, 0.998]
+UNEVEN = [1.0, 1.08, 0.93, 1.04, 0.96]
 SHAKY = [1.0, 1.3, 0.8, 1.15, 0.9]
 
 
@@ -58,7 +59,7 @@ def test_every_row_gets_a_verdict(compare):
         "faster": (row("faster"), row("faster", 80)),
         "slower": (row("slower"), row("slower", 110)),
         "same": (row("same"), row("same", 102)),
-        "unsure": (row("unsure", spread=SHAKY), row("unsure", 102, SHAKY)),
+        "unsure": (row("unsure", spread=UNEVEN), row("unsure", 102, UNEVEN)),
         "suspect": (row("suspect", spread=SHAKY), row("suspect", 110, SHAKY)),
         "changed": (row("changed") | {"work": "a"}, row("changed") | {"work": "b"}),
         "appeared": (None, row("appeared")),
@@ -107,7 +108,7 @@ def test_without_repeats_only_a_gross_change_is_called(compare):
 
 
 def test_unsure_fails_only_when_asked(compare):
-    old, new = [row("a", spread=SHAKY)], [row("a", 102, SHAKY)]
+    old, new = [row("a", spread=UNEVEN)], [row("a", 102, UNEVEN)]
     assert (compare(old, new).code, compare(old, new, "--fail-on", "unsure").code) == (0, 1)
 
 
@@ -140,6 +141,7 @@ def times(impl, *values):
         ([200, 201, 700], [280, 281, 282], 3),
         ([200, 700], [280, 281], 3),
         ([200], [286], 3),
+        ([200, 120, 330], [200, 340, 110], 3),
         ([200, 201, 199, 202, 198], [200, 201, 199, 202, 700], 0),
     ],
 )
