@@ -3,9 +3,9 @@
 import argparse
 import contextlib
 import dataclasses
-import logging
 import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from runner.cli import compare, progress, say
@@ -13,7 +13,8 @@ from runner.cli.parser import Parser
 from runner.config import command
 from runner.config.catalog import Catalog
 from runner.config.compose import Composer
-from runner.core.errors import UsageError
+from runner.core.errors import UsageError, unknown
+from runner.core.outcome import SOURCES
 from runner.execution import launch
 from runner.execution.gate import Gate
 from runner.execution.project import Project
@@ -22,7 +23,6 @@ from runner.execution.sweep import LocalSweep
 from runner.report import comparison as view
 from runner.report import files
 from runner.results import runs
-from runner.results.compare import Comparison
 from runner.system import interrupts
 
 REVISION_RUN = "revision"  # within the run's folder
@@ -56,7 +56,7 @@ def main(argv: list[str]) -> int:
         catalog = Catalog(given.config_dir)
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="opsweep-gate-")))
         baseline = Revision.copied(name, scratch) if name else runs.read(given.baseline)
-        sides = _begin(words, ["gate", *argv], catalog, baseline, stack)
+        sides = _begin(words, ["gate", *argv], catalog, baseline, rules.impls, stack)
         gate = Gate(sides[0], sides[1] if isinstance(baseline, Revision) else baseline, rules, given.budget)
         try:
             with progress.bar() as show:
@@ -65,8 +65,8 @@ def main(argv: list[str]) -> int:
             stored = [_close(side) for side in sides]
             say(f"Results: {stored[0].name}")
     old, new = stored[1] if isinstance(baseline, Revision) else baseline, stored[0]
-    if name:
-        _require_a_comparison(comparison, name)
+    if isinstance(baseline, Revision):
+        comparison.warnings.extend(_shared_code(baseline, old))
     return compare.show(comparison, given.format, view.Gated(old, new, name, gate.repeats))
 
 
@@ -75,30 +75,34 @@ def _begin(
     argv: list[str],
     catalog: Catalog,
     baseline: Revision | runs.Results,
+    gated: Sequence[str],
     stack: contextlib.ExitStack,
 ) -> list[LocalSweep]:
     """The working tree's sweep, and then the revision's. A mistake in either leaves no run behind."""
 
     def begun(catalog: Catalog, project: Project, out: str | None, repeats: int) -> LocalSweep:
-        parsed = command.parse(words, catalog)
+        parsed = command.parse([_known_there(word, catalog) for word in words] if out else words, catalog)
         if not all("op" in part.axes for part in parsed.parts):
             raise UsageError("say which op or sweep to measure, as in op=NAME")
-        parsed = dataclasses.replace(parsed, repeats=max(parsed.repeats, repeats), out=out or parsed.out)
+        least = repeats if parsed.repeats == 1 or isinstance(baseline, Revision) else 1
+        parsed = dataclasses.replace(
+            parsed, repeats=max(parsed.repeats, least), out=out or parsed.out, checks_names=not out
+        )
         sweep = launch.start_here(
             parsed, Composer(catalog), argv, project, is_brief=isinstance(baseline, Revision)
         )
         stack.callback(sweep.session.executor.stop)
+        names = [impl.name for case in sweep.cases for impl in case.impls]
+        for name in () if out else set(gated).difference(names):
+            sweep.run.discard()
+            raise unknown("impl", name, names)
         return sweep
 
     today = Project.here(catalog.folders)
     if not isinstance(baseline, Revision):
-        return [begun(catalog, today, None, 1)]
+        return [begun(catalog, today, None, max((row["repeats"] or 1 for row in baseline.rows), default=1))]
 
     checkout, folders = str(baseline.checkout), baseline.config_dirs(catalog.folders)
-    for folder in set(folders) & set(catalog.folders):
-        logging.getLogger(__name__).info(
-            f"{folder} is not in the revision, so both sides use it as it is now"
-        )
     new = begun(catalog, dataclasses.replace(today, trees=(checkout, checkout, ())), None, FEWEST_REPEATS)
     try:
         out = str(Path(new.run.name) / REVISION_RUN)
@@ -120,12 +124,19 @@ def _close(sweep: LocalSweep) -> runs.Results:
     return results
 
 
-def _require_a_comparison(comparison: Comparison, revision: str) -> None:
-    """A revision that cannot run here, as when it lacks a compiled extension, must not let anything pass."""
-    changes = [change for change in comparison.changes if change.gated]
-    if not comparison.status and not any(change.ratio for change in changes):
-        reason = next(change.old["reason"] for change in changes if change.old and change.verdict == "fixed")
-        raise UsageError(f"nothing could be timed at {revision}: {reason}")
+def _known_there(word: str, catalog: Catalog) -> str:
+    """An op that the revision lacks has rows that appear, and must not stop the others."""
+    key, _, names = word.partition("=")
+    known = [name for name in names.split(",") if name in catalog.options("op")] if key == "op" else []
+    return f"op={','.join(known)}" if known else word
+
+
+def _shared_code(revision: Revision, old: runs.Results) -> list[str]:
+    """A warning for each config folder that served both sides, unless it holds all the code."""
+    shared = [one for one in old.record["config_dirs"] if not Path(one).is_relative_to(revision.tree.parent)]
+    if shared and not any(Path(file).is_relative_to(revision.tree) for file in old.record.get(SOURCES, ())):
+        raise UsageError(f"both sides ran the same code: {', '.join(shared)} is not in the revision")
+    return [f"{folder} is not in the revision, so both sides used it as it is now" for folder in shared]
 
 
 def _seconds(typed: str) -> float:

@@ -57,6 +57,7 @@ class Command:
     out: str | None
     dump_code: bool
     manual_code: str | None
+    checks_names: bool = True  # whether a variant, an impl or a shape field that no op has is a mistake
 
 
 def parse(typed: list[str], catalog: Catalog) -> Command:

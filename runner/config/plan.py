@@ -32,7 +32,8 @@ def plan_command(command: Command, composer: Composer) -> SweepPlan:
     for part in command.parts:
         sizes = _jobs_of_each_size(part)
         jobs = {overrides: _job(part, overrides, composer) for overrides in sizes}
-        cases.check_names(list(jobs.values()), composer.catalog)
+        if command.checks_names:
+            cases.check_names(list(jobs.values()), composer.catalog)
         planned.append({})
         for overrides, job in jobs.items():
             planned[-1][overrides] = job, (its := cases.of_job(job, composer.catalog))

@@ -59,7 +59,16 @@ def as_markdown(comparison: Comparison, gated: Gated | None) -> str:
     if not gated:
         return "\n\n".join([markdown(title), table, *remarks, outcome])
     return "\n\n".join(
-        [f"**{outcome}**", *map(markdown, [*_sides(gated), title[:1000]]), table, *more, *remarks]
+        [
+            f"**{outcome}**",
+            *map(
+                markdown,
+                [*_sides(gated), *(f"Warning: {one[:1000]}" for one in comparison.warnings), title[:1000]],
+            ),
+            table,
+            *more,
+            *remarks,
+        ]
     )
 
 
@@ -146,6 +155,13 @@ def _remarks(comparison: Comparison, lines: _Lines, gated: Gated | None) -> list
         for change, cells in lines
         if change.new and change.verdict in ("failing", "lost")
     ]
+    remarks += [
+        printable(
+            f"fixed, but not compared: {' '.join(cells[:2]).strip()} at the revision: {change.old['reason']}"
+        )
+        for change, cells in lines
+        if change.old and change.gated and comparison.could_not_run(change)
+    ]
     for side in ("old", "new"):
         rows = [row for change, _ in lines if (row := getattr(change, side))]
         if files := sorted({file for row in rows for file in row["manual_code"]}):
@@ -166,9 +182,9 @@ def _advice(comparison: Comparison, gated: Gated | None) -> list[str]:
     """What to do next about whatever is undecided."""
     verdicts, is_paired = {one.verdict for one in comparison.changes if one.gated}, comparison.rules.paired
     more = "raise --budget" if is_paired else "measure both sides with more repeats=N, or use `gate`"
-    anew = "judge it by its times" if is_paired else "measure the baseline again"
+    anew = "see whether its new time is right for the new work" if is_paired else "measure the baseline again"
     advice = {
-        "suspect": f"suspect: it may well be worse than the threshold, but the noise is too large to tell; {more}.",
+        "suspect": f"suspect: it may be worse than the threshold, but is too noisy to tell; {more}.",
         "unsure": f"unsure: it looks no worse than the threshold, but that is not shown; {more}.",
         "drifted": f"drifted: its controls moved by over {LARGE_DRIFT}x, so they may have changed too; "
         "measure again on a quiet machine, or use `gate` with a revision.",

@@ -67,7 +67,11 @@ class Comparison:
 
     def is_undecided(self, one: Change) -> bool:
         open_verdicts = ("suspect", "drifted", "changed", *["unsure"] * self.rules.paired)
-        return one.gated and one.verdict in open_verdicts and not self.fails(one)
+        return one.gated and (one.verdict in open_verdicts or self.could_not_run(one)) and not self.fails(one)
+
+    def could_not_run(self, one: Change) -> bool:
+        """At a revision, an error may only mean that a built or untracked file is missing there."""
+        return self.rules.paired and one.verdict == "fixed" and (one.old or {}).get("status") == "error"
 
     @property
     def status(self) -> int:
@@ -112,7 +116,7 @@ def compare(old: Results, new: Results, rules: Rules) -> Comparison:
 
     shared = [one for one in changes if one.gated and one.old and one.new]
     if not any(one.ratio or one.verdict in ("failing", "lost", "fixed", "changed") for one in shared):
-        raise UsageError(f"nothing matched: {_why_not(old, new, bool(shared), metric)}")
+        raise UsageError(f"nothing matched: {_why_not(old, new, shared, rules)}")
     unfinished = {side: run.name for side, run in (("OLD", old), ("NEW", new)) if not run.is_finished}
     return Comparison(rules, changes, _warnings(old, new, changes, metric), unfinished)
 
@@ -136,7 +140,7 @@ def _refuse_one_run(old: Results, new: Results, before: dict[Any, Row], after: d
         return {run.path, run.record.get("started"), *(row["started"] for row in run.rows[:1])} - {None, ""}
 
     def is_alike(key: Any) -> bool:
-        return math.isclose(before[key]["time_us"] or 0, after[key]["time_us"] or 0, rel_tol=1e-8)
+        return math.isclose(before[key]["time_us"] or 0, after[key]["time_us"] or 0, rel_tol=1e-5)
 
     if origins(old) & origins(new) and before.keys() == after.keys() and all(map(is_alike, before)):
         raise UsageError(
@@ -238,11 +242,16 @@ def _weigh(found: Change, before: list[float], after: list[float], rules: Rules,
     return Change(found.old, found.new, verdict, found.gated, math.exp(value), low, high)
 
 
-def _why_not(old: Results, new: Results, shared: bool, metric: str) -> str:
+def _why_not(old: Results, new: Results, shared: list[Change], rules: Rules) -> str:
     if not old.rows or not new.rows:
         return f"{'NEW' if old.rows else 'OLD'} has no rows"
     if shared:
-        return f"no row has {metric} in both"
+        reason = next(
+            (f"; {one.row['impl']}: {one.row['reason']}" for one in shared if one.row["reason"]), ""
+        )
+        return f"no row has {rules.metric} in both{reason}"
+    if rules.impls and not any(row["impl"] in rules.impls for row in old.rows):
+        return f"OLD has no impl {' or '.join(rules.impls)}"
     for column in KEY:
         was, now = (sorted({key_of(row, [column])[0] for row in side.rows}) for side in (old, new))
         if not set(was) & set(now):

@@ -25,6 +25,7 @@ from runner.worker.op_case import OpCase
 from runner.worker.service import Worker
 from runner.worker.timers.base import TimedCall
 
+SHORTEST_SECRET = 4  # a shorter text would be found in any message
 _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "bad_alloc")
 
 
@@ -136,7 +137,17 @@ class Measurement:
         for failure in failures:
             if isinstance(failure, Failure):
                 del self.trials[failure.index]
+                failure = dataclasses.replace(
+                    failure,
+                    reason=self._redacted(failure.reason),
+                    traceback=self._redacted(failure.traceback),
+                )
             self.worker.send(failure)
+
+    def _redacted(self, text: str) -> str:
+        for secret in sorted(self.case.secrets, key=len, reverse=True):
+            text = text.replace(secret, "***") if len(secret) >= SHORTEST_SECRET else text
+        return text
 
     @contextlib.contextmanager
     def step(self, kind: StepKind, index: int = 0, slow: bool = False, when: str = "") -> Iterator[None]:

@@ -116,8 +116,25 @@ def test_a_revision_that_cannot_run_lets_nothing_pass(tmp_path):
     }
     checkout = repository(tmp_path, files | {"mylib/__init__.py": "", "mylib/built.py": KERNEL.format(0)})
     outcome = opsweep(checkout, "gate", "HEAD", *WORDS, isolate=True)
-    assert (outcome.code, "Passed" in outcome.out) == (2, False)
-    assert "nothing could be timed at HEAD: ModuleNotFoundError" in outcome.err
+    assert (outcome.code, "Passed" in outcome.out) == (3, False)
+    assert "at the revision: ModuleNotFoundError" in outcome.out
+
+
+def test_code_that_only_the_working_tree_has_is_not_compared_with_itself(checkout):
+    write(checkout, {"moved/op/negate.yaml": OP.replace("mylib.", ""), "moved/kernels.py": KERNEL.format(0)})
+    outcome = opsweep(checkout, "gate", "HEAD", "-cd", "moved", *WORDS[2:], "--budget=0", isolate=True)
+    assert (outcome.code, "both sides ran the same code" in outcome.err) == (2, True)
+
+
+def test_a_new_op_or_impl_appears_beside_those_that_are_gated(checkout):
+    write(
+        checkout,
+        {"bench/op/fresh.yaml": OP, "bench/op/negate.yaml": OP.replace("{mine", "{extra: torch.neg, mine")},
+    )
+    more = "op=negate,fresh", "impl=mine,extra", "--format=json", "--threshold=9900%"
+    outcome = opsweep(checkout, "gate", "HEAD", *WORDS, *more, isolate=True)
+    verdicts = sorted(row["verdict"] for row in json.loads(outcome.out)["rows"])
+    assert (outcome.code, verdicts) == (0, ["appeared", "appeared", "same"])
 
 
 def test_a_mistake_is_one_line_and_leaves_no_run(checkout, tmp_path_factory):
@@ -125,6 +142,7 @@ def test_a_mistake_is_one_line_and_leaves_no_run(checkout, tmp_path_factory):
     opsweep(checkout, "gate", *WORDS).assert_refused("needs a revision")
     opsweep(checkout, "gate", "HEAD", "--budget=soon").assert_refused("90s")
     opsweep(tmp_path_factory.mktemp("bare"), "gate", "HEAD", "op=hbc").assert_refused("not a git repository")
+    opsweep(checkout, "gate", "HEAD", *WORDS, "--impl=mien", isolate=True).assert_refused("'mine'")
     write(checkout, {"bench/op/fresh.yaml": OP})
     opsweep(checkout, "gate", "HEAD", *WORDS, "op=fresh", isolate=True).assert_refused(
         "at ", "unknown op 'fresh'"

@@ -187,5 +187,14 @@ def test_text_from_the_environment_is_stored_as_its_reference(project, monkeypat
     opsweep(project, "resume", "run").assert_refused("KEY")
 
 
+def test_an_error_does_not_quote_text_from_the_environment(project, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2")
+    files = {"op/add.yaml": OP.replace("alpha: 2", "alpha: '${oc.env:KEY}'") + "reference: adding.first"}
+    files["adding.py"] = "first = lambda x, y, alpha: x\ndef add(x, y, alpha):\n    raise ValueError(alpha)"
+    outcome = quickly(write(project, files), "op=add", "shape.n=8", config=project, isolate=True)
+    assert outcome.row("mine")["reason"] == "ValueError: ***"
+    assert [path.name for path in outcome.run.iterdir() if b"hunter2" in path.read_bytes()] == []
+
+
 def test_csv_carries_no_terminal_escape():
     assert csv_file.as_csv(["a"], [["x\x1b[2J\x9by\x07"]]) == "a\nx [2J y \n"
