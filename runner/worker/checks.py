@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -120,17 +119,13 @@ def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, k
     if trial.index not in m.trials:
         return m.restore()
 
-    mismatch = None
+    mismatch, is_changing = None, at_return and at_return != glimpse(result)
     with m.step(StepKind.JUDGE, trial.index, when=when):
         try:
             fetched = m.device.fetch(result, m.op_case.dtype)
             found = verdict.verify(trial.impl, fetched, expected)
         except Mismatch as error:
-            mismatch = (
-                STILL_WRITTEN
-                if at_return and threading.active_count() > 1 and at_return != glimpse(result)
-                else str(error)
-            )
+            mismatch = STILL_WRITTEN if is_changing else str(error)
         else:
             record(trial, found, is_probe=bool(expected.probe))
             if not trial.right_results:  # the first check is on the declared inputs

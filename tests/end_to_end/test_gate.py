@@ -121,7 +121,10 @@ def test_a_revision_that_cannot_run_lets_nothing_pass(tmp_path):
 
 
 def test_code_that_only_the_working_tree_has_is_not_compared_with_itself(checkout):
-    write(checkout, {"moved/op/negate.yaml": OP.replace("mylib.", ""), "moved/kernels.py": KERNEL.format(0)})
+    write(
+        checkout,
+        {"moved/op/negate.yaml": OP.replace("mylib.kernels", "own"), "moved/own.py": KERNEL.format(0)},
+    )
     outcome = opsweep(checkout, "gate", "HEAD", "-cd", "moved", *WORDS[2:], "--budget=0", isolate=True)
     assert (outcome.code, "both sides ran the same code" in outcome.err) == (2, True)
 

@@ -97,8 +97,8 @@ def test_the_run_keeps_the_code_that_ran_and_its_own_copy_of_the_edits(sweep):
 def test_compare_matches_the_rows_of_a_run_from_before_the_column_and_says_what_was_replaced(sweep, tmp_path):
     summary = json.loads((sweep.run / "summary.json").read_text())
     for row in summary["rows"]:
-        del row["manual_code"]
-    (tmp_path / "old.json").write_text(json.dumps(summary))
+        del row["manual_code"], row["started"]
+    (tmp_path / "old.json").write_text(json.dumps(summary | {"started": "earlier"}))
     outcome = opsweep(tmp_path, "compare", "old.json", sweep.run)
     assert "5 same" in outcome.out
     assert "! In NEW, manual code replaced stand_in_gpu_scaling_3.ptx, stand_in_gpu_scaling_5" in outcome.out
