@@ -115,7 +115,7 @@ def _gain(
                 if len(new) >= FEWEST_PAIRS and not _is_slower(new, old):
                     return None
         gain = stats.ratio(new, old)
-        return gain.value if gain.low > 1 else None
+        return gain.value if gain.low > m.device.most_learnt else None
     return None
 
 

@@ -46,6 +46,7 @@ class Device(abc.ABC):
     queue: Any = None  # `case.queue`
     is_gpu = False  # one that torch drives
     has_tf32 = False
+    most_learnt = 1.0  # how many times as fast the device itself may get on inputs that it has seen
     # The devices that a case occupies, named alike in every process. Empty for the whole machine.
     units: tuple[str, ...] = ()
 

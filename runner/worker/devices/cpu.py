@@ -18,6 +18,9 @@ SORTED_TO_FORGET = 1 << 15
 
 
 class CpuDevice(Device):
+    # Some of what a branch predictor has learnt survives `forget_branches`. In full it is worth up to 2.7x.
+    most_learnt = 3.0
+
     def __init__(self, name: str) -> None:
         if ":" in name:
             raise UsageError(f"{name.partition(':')[0]} takes no number")

@@ -12,6 +12,7 @@ from runner.core.errors import UsageError
 from runner.system import allocator
 from runner.worker import torch_private
 from runner.worker.devices.base import Device, Workloads
+from runner.worker.devices.cpu import CpuDevice
 from runner.worker.impls.binding import Work
 
 try:
@@ -38,6 +39,8 @@ __kernel void copy(__global const uint4 *source, __global uint4 *target) {
 
 
 class OpenClDevice(Device):
+    most_learnt = CpuDevice.most_learnt  # it may be a CPU
+
     """A case's tensors stay on the host. An impl's `setup` uploads them, and its calls return `Array`s."""
 
     def __init__(self, name: str) -> None:
