@@ -39,9 +39,9 @@ __kernel void copy(__global const uint4 *source, __global uint4 *target) {
 
 
 class OpenClDevice(Device):
-    most_learnt = CpuDevice.most_learnt  # it may be a CPU
-
     """A case's tensors stay on the host. An impl's `setup` uploads them, and its calls return `Array`s."""
+
+    most_learnt = CpuDevice.most_learnt  # it may be a CPU
 
     def __init__(self, name: str) -> None:
         kind, _, number = name.partition(":")
