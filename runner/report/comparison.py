@@ -38,7 +38,7 @@ def show(comparison: Comparison, gated: Gated | None, console: Console) -> None:
     console.print(title)
     styled = [(cells, _style(comparison, change)) for change, cells in lines]
     terminal.show_table(_HEADS, styled, [head in ("case", "impl", "verdict") for head in _HEADS], console)
-    for line in [*_sides(gated), *_remarks(comparison, lines, gated), _outcome(comparison)]:
+    for line in [*_sides(gated), *_remarks(comparison, lines), _outcome(comparison)]:
         console.print(line, soft_wrap=True)
 
 
@@ -54,7 +54,7 @@ def as_markdown(comparison: Comparison, gated: Gated | None) -> str:
     more = [f"{len(lines) - len(shown):,} more rows matter less; --format json has all."] * (
         shown is not lines
     )
-    remarks = [markdown(line[: most and 2 * most]) for line in _remarks(comparison, shown, gated)]
+    remarks = [markdown(line[: most and 2 * most]) for line in _remarks(comparison, shown)]
     outcome = markdown(_outcome(comparison))
     if not gated:
         return "\n\n".join([markdown(title), table, *remarks, outcome])
@@ -149,7 +149,7 @@ def short_commit(commit: str | None) -> str:
     return name[:10] + " with changes" * bool(dirty) if name else "an unknown commit"
 
 
-def _remarks(comparison: Comparison, lines: _Lines, gated: Gated | None) -> list[str]:
+def _remarks(comparison: Comparison, lines: _Lines) -> list[str]:
     remarks = [
         printable(f"{change.verdict}: {' '.join(cells[:2]).strip()}: {change.new['reason']}")
         for change, cells in lines
@@ -175,10 +175,10 @@ def _remarks(comparison: Comparison, lines: _Lines, gated: Gated | None) -> list
         )
     if alone := sum(change.controls_ignored for change, _ in lines):
         remarks.append(f"Rows judged without the controls, which varied far more than they did: {alone}.")
-    return [*remarks, *_advice(comparison, gated)]
+    return [*remarks, *_advice(comparison)]
 
 
-def _advice(comparison: Comparison, gated: Gated | None) -> list[str]:
+def _advice(comparison: Comparison) -> list[str]:
     """What to do next about whatever is undecided."""
     verdicts, is_paired = {one.verdict for one in comparison.changes if one.gated}, comparison.rules.paired
     more = "raise --budget" if is_paired else "measure both sides with more repeats=N, or use `gate`"

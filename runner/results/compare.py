@@ -94,7 +94,7 @@ def compare(old: Results, new: Results, rules: Rules) -> Comparison:
     measured = (
         (key, (_log_costs(a, metric), _log_costs(b, metric)))
         for key, (a, b) in pairs.items()
-        if a and b and a["status"] == b["status"] == "ok" and not _is_other_work(a, b)
+        if a and b and a["status"] == b["status"] == "ok" and not _differ(a, b, "work")
     )
     costs = {key: both for key, both in measured if all(both)}
     if metric not in ("call_us", "peak_bytes"):
@@ -151,15 +151,16 @@ def _refuse_one_run(old: Results, new: Results, before: dict[Any, Row], after: d
 
 def _require_one_clock(pairs: list[tuple[Row, Row]]) -> None:
     for old, new in pairs:
-        if len({*old["clock"].split(SEVERAL), *new["clock"].split(SEVERAL)} - {""}) > 1:
+        if _differ(old, new, "clock"):
             raise UsageError(
                 f"{new['op']} on {new['device']} was timed by {old['clock']} in OLD and by {new['clock']} in "
                 "NEW, and two clocks' times cannot be compared; measure the baseline again"
             )
 
 
-def _is_other_work(old: Row, new: Row) -> bool:
-    return len({*old["work"].split(SEVERAL), *new["work"].split(SEVERAL)} - {""}) > 1
+def _differ(old: Row, new: Row, column: str) -> bool:
+    """In any of their repeats. A blank matches anything."""
+    return len({*old[column].split(SEVERAL), *new[column].split(SEVERAL)} - {""}) > 1
 
 
 def _log_costs(row: Row, metric: str) -> list[float]:
@@ -178,7 +179,7 @@ def _unmatched(old: Row | None, new: Row | None) -> str:
         return "lost" if now else "vanished"
     if now == "ok" and was != "ok":
         return "fixed" if was == "failed" else "appeared"
-    return "changed" if old and new and _is_other_work(old, new) else "skipped"
+    return "changed" if old and new and _differ(old, new, "work") else "skipped"
 
 
 def _levels(controls: list[tuple[Row, _Costs]]) -> Callable[[Row, _Costs], _Costs | None]:

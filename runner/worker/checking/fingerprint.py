@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from runner.worker.arguments import extent
+
 # Words are summed in this many columns. It is prime, so rows that change places change the sums.
 COLUMNS = 1021
 GLIMPSED_BYTES = 256
@@ -33,10 +35,7 @@ def glimpse(tensors: list[Tensor]) -> list[bytes]:
     found = []
     for tensor in tensors:
         if tensor.is_cpu and tensor.numel():
-            last = sum(
-                (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            count = (last + 1) * tensor.element_size()
+            count = extent(tensor.shape, tensor.stride()) * tensor.element_size()
             memory = memoryview((ctypes.c_char * count).from_address(tensor.data_ptr()))
             found.append(memory[:: -(count // GLIMPSED_BYTES | 1)].tobytes())
     return found
