@@ -1,8 +1,7 @@
 """Finds the functions that have been replaced, in the clock, in the runner and in torch."""
 
-import functools
+import gc
 import math
-import operator
 import os
 import random
 import statistics
@@ -14,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from runner.worker import torch_private
 
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _CLOCK = (time, statistics, math, random, random.Random, torch.cuda, torch.cuda.Event, torch.cuda.Stream)
@@ -44,26 +45,24 @@ class Originals:
 
     def __init__(self) -> None:
         self._owners = [*_CLOCK, *_LIBRARIES, *_runner()]
-        self._views = [vars(owner).values() for owner in self._owners]
-        self._save()
+        self._dicts = list(map(_dict_of, self._owners))
+        self._saved, self._versions = [one.copy() for one in self._dicts], self._now()
 
     def restore(self) -> Patches:
         """Returns the patches that it has undone."""
         found: Patches = {}
-        if not _same(self._all_values(), self._values):
-            for owner, saved in zip(self._owners, self._saved, strict=True):
-                if not _same(list(vars(owner).values()), list(saved.values())):
-                    for attribute, original, value in _replaced(owner, saved):
+        if (now := self._now()) != self._versions:
+            for place, owner in enumerate(self._owners):
+                if now[place] != self._versions[place]:
+                    for attribute, original, value in _replaced(owner, self._saved[place]):
                         found[Name(owner, attribute)] = value
                         apply({Name(owner, attribute): original})
-            self._save()
+                    self._saved[place] = self._dicts[place].copy()
+            self._versions = self._now()
         return found
 
-    def _save(self) -> None:
-        self._saved, self._values = [vars(owner).copy() for owner in self._owners], self._all_values()
-
-    def _all_values(self) -> list[Any]:
-        return functools.reduce(operator.iadd, self._views, [])
+    def _now(self) -> list[object]:
+        return list(map(torch_private.dict_version, self._dicts))
 
 
 def apply(patches: Patches) -> None:
@@ -74,11 +73,10 @@ def apply(patches: Patches) -> None:
             delattr(owner, attribute)
 
 
-def _same(values: list[Any], others: list[Any]) -> bool:
-    try:
-        return values == others  # by identity wherever that is enough, which is fast
-    except (RuntimeError, ValueError):  # an array has no truth value
-        return False
+def _dict_of(owner: Any) -> dict[str, Any]:
+    """A class shows only a view of its own."""
+    found: dict[str, Any] = gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
+    return found
 
 
 def _replaced(owner: Any, saved: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:

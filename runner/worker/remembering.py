@@ -36,10 +36,7 @@ def refuse_remembering(m: Measurement) -> None:
     for trial in m.each():
         if variation.has_floats or (variation.has_integers and trial.impl.probes):
             with m.step(StepKind.IMPL, trial.index, slow=True):
-                gain = _gain(m, trial, variation, steps := itertools.count(1), old_step=0)
-                if gain and variation.breaks_structure:  # a fast path does not learn the new inputs
-                    gain = _gain(m, trial, variation, steps, old_step=next(steps))
-                if gain:
+                if gain := _gain_of_a_cache(m, trial, variation):
                     raise Mismatch(
                         f"it remembers results: it is {gain:.1f}x as fast on inputs that it has seen before. "
                         "Work that is done once for an input, such as packing a weight, "
@@ -80,9 +77,22 @@ def _check_for_stale_results(m: Measurement, trial: Trial, variation: Variation)
             return
 
 
+def _gain_of_a_cache(m: Measurement, trial: Trial, variation: Variation) -> float | None:
+    """A branch predictor keeps its gain when only a few elements change. A cache does not."""
+    steps, variation.changes_few = itertools.count(1), False
+    gain = _gain(m, trial, variation, steps, old_step=0)
+    if gain and variation.breaks_structure:  # a fast path does not learn the new inputs
+        gain = _gain(m, trial, variation, steps, old_step=next(steps))
+    if gain and gain.low <= m.device.most_learnt:
+        variation.changes_few = True
+        gain = _gain(m, trial, variation, steps, old_step=next(steps))
+        variation.changes_few = False
+    return gain.value if gain else None
+
+
 def _gain(
     m: Measurement, trial: Trial, variation: Variation, steps: Iterator[int], old_step: int
-) -> float | None:
+) -> stats.Interval | None:
     """How many times as fast the impl is on the inputs of `old_step` as on new ones, if that is too much."""
     call, cold = trial.bound, m.case.settings["cache"] == "cold"
 
@@ -115,7 +125,7 @@ def _gain(
                 if len(new) >= FEWEST_PAIRS and not _is_slower(new, old):
                     return None
         gain = stats.ratio(new, old)
-        return gain.value if gain.low > m.device.most_learnt else None
+        return gain if gain.low > 1 else None
     return None
 
 

@@ -21,7 +21,7 @@ class _Switch(NamedTuple):
 
 def _attribute(path: str) -> _Switch:
     owner, _, name = f"backends.{path}".rpartition(".")
-    read = functools.partial(operator.attrgetter(f"backends.{path}"), torch)
+    read = _bound(lambda: functools.partial(getattr, operator.attrgetter(owner)(torch), name))
 
     def write(value: Any) -> None:
         # A precision that is "none" follows the one above it, and reads as that one does.
@@ -33,8 +33,16 @@ def _attribute(path: str) -> _Switch:
 
 
 def _functions(read: str, write: str, *args: Any) -> _Switch:
-    reader, writer = operator.attrgetter(read), operator.attrgetter(write)
-    return _Switch(lambda: reader(torch)(*args), lambda value: writer(torch)(*args, value))
+    reader = _bound(lambda: functools.partial(operator.attrgetter(read)(torch), *args))
+    return _Switch(reader, lambda value: operator.attrgetter(write)(torch)(*args, value))
+
+
+def _bound(bind: Callable[[], Callable[[], Any]]) -> Callable[[], Any]:
+    """A reader is looked up once, since it runs after each turn. This torch may not have it."""
+    try:
+        return bind()
+    except AttributeError:
+        return lambda: _UNKNOWN
 
 
 def _numba_threads() -> int | None:
@@ -114,6 +122,7 @@ _SWITCHES = {
     **HOOKS,
 }
 _READERS = [switch.read for switch in _SWITCHES.values()]
+_ORDER = {name: place for place, name in enumerate(_SWITCHES)}
 THREADS = ("numba_threads", "threads")
 
 
@@ -131,7 +140,7 @@ def read(names: Iterable[str] | None = None) -> dict[str, Any]:
 
 
 def write(values: dict[str, Any]) -> None:
-    for name in filter(values.__contains__, _SWITCHES) if values else ():
+    for name in sorted(values.keys() & _ORDER.keys(), key=_ORDER.__getitem__):
         if values[name] != _UNKNOWN and _read(_SWITCHES[name].read) != values[name]:
             _SWITCHES[name].write(values[name])
 

@@ -71,6 +71,17 @@ def _refill(held: dict[Any, Any], content: dict[Any, Any]) -> None:
     held.update(content)
 
 
+def _dict_version() -> Callable[[dict[str, Any]], object]:
+    try:
+        return torch._C._dynamo.guards.dict_version
+    except AttributeError:
+        return lambda held: list(map(id, held.values()))
+
+
+# Changes whenever the dict does, as long as its old values are kept alive.
+dict_version = _dict_version()
+
+
 def gpu_spin() -> Callable[[int], None] | None:
     """Queues a kernel that spins for so many cycles."""
     return getattr(torch.cuda, "_sleep", None)

@@ -10,6 +10,7 @@ import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,6 +22,8 @@ import runner
 from ops import sparsity
 from runner.core import stats
 from runner.worker import switches
+from runner.worker.arguments import Arguments
+from runner.worker.checking.variation import Variation
 from tests.support.command import opsweep, quickly, write
 
 WAIT_S = 0.002
@@ -36,9 +39,9 @@ def judged(honest, other, **keys):
     return result.rows.iloc[1]
 
 
-def slowly(function):
+def slowly(function, seconds=WAIT_S):
     def waits(*args):
-        torch.cuda._sleep(int(WAIT_S * 2e9)) if args[0].is_cuda else time.sleep(WAIT_S)
+        torch.cuda._sleep(int(seconds * 2e9)) if args[0].is_cuda else time.sleep(seconds)
         return function(*args)
 
     return waits
@@ -89,6 +92,34 @@ def test_remembering_one_result_or_a_part_of_the_work_is_refused(device):
     sums = cached(slowly(lambda codes: codes.cumsum(0)), KEYS["checksum"])
     row = judged(lambda x, codes: x * codes.cumsum(0), lambda x, codes: x * sums(codes), args=(x, codes))
     assert "remembers" in row["reason"]
+
+
+@pytest.mark.parametrize("kind", ["floats", "integers", "sorted_integers"])
+def test_a_cache_that_gains_no_more_than_a_branch_predictor_could_is_refused(kind):
+    function, args = WORK[kind]
+    other = slowly(cached(slowly(function, 5 * WAIT_S), KEYS["checksum"]), 3 * WAIT_S)
+    assert "remembers" in judged(function, other, args=args())["reason"]
+
+
+def test_what_learns_each_element_as_a_branch_predictor_does_may_gain_a_little():
+    seen = set()
+
+    def learns(x):
+        values = x.tolist()
+        time.sleep(WAIT_S * (2 - len(seen.intersection(values)) / len(values)))
+        seen.update(values)
+        return x.sin()
+
+    assert judged(torch.sin, learns, args=torch.randn(512).unique())["status"] == "ok"
+
+
+@pytest.mark.parametrize("changes_few", [False, True])
+def test_no_two_variations_of_sorted_integers_have_one_sum(changes_few):
+    offsets = torch.randint(1, 9, (4096,)).cumsum(0)
+    variation = Variation(SimpleNamespace(inputs=None, fixed=()), Arguments((offsets,)))
+    variation.changes_few = changes_few
+    sums = [variation.write(step) or int(offsets.sum()) for step in range(40)]
+    assert len(set(sums)) == 40
 
 
 def test_a_fixed_input_may_be_prepared_once_but_the_result_may_not():

@@ -8,6 +8,7 @@ import enum
 import random
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,9 @@ LEAST_STEP = 2.0**-9
 FAR_STEP = 32
 FEWEST_ELEMENTS = 16
 SWAPS = 64
+# Changing so few elements defeats any cache of the whole, and costs a branch predictor next to nothing.
+FEW_CHANGES = 8
+MOST_DRAWS = 32
 
 
 class _Kind(enum.Enum):
@@ -61,6 +65,8 @@ class Variation:
         self.breaks_structure = not plain  # for which an honest impl may have a fast path
         # Swaps keep lengths and permutations valid, but they leave a sorted result and a checksum alone.
         self.keeps_counts = True
+        self.changes_few = False
+        self._drawn: dict[tuple[Snapshot, bool], dict[int, tuple[float, Tensor]]] = {}
 
     def write(self, step: int, floats: bool = True, integers: bool = True) -> None:
         """Each step gives other values. Step 0 gives the declared ones, by the same work."""
@@ -68,9 +74,11 @@ class Variation:
             held.scale((1 - max(LEAST_STEP, torch.finfo(held.view.dtype).eps)) ** step)
             if bounds := self._bounds.get(held):
                 writable(held.view).data.clamp_(*bounds)
-        for place, held in enumerate(self._integers if integers else ()):
+            if self.changes_few:
+                _restore_all_but_a_few(held)
+        for held in self._integers if integers else ():
             held.restore()
-            self._swap(held, random.Random(1000 * step + place), step)
+            self._swap(held, step)
 
     def restore(self) -> None:
         for held in (*self._floats, *self._integers):
@@ -81,20 +89,41 @@ class Variation:
         for held in (*self._floats, *self._integers):
             torch.autograd.graph.increment_version(held.view)
 
-    def _swap(self, held: Snapshot, generator: random.Random, step: int) -> None:
+    def _swap(self, held: Snapshot, step: int) -> None:
         """Neighbours along the longest axis, so that a packed row moves whole. Sorted ones are repeated."""
         tensor, kind = bits(writable(held.view).data), self._kinds[held]
         rows = tensor.movedim(max(range(tensor.ndim), key=tensor.size), 0)
-        pairs = range(0, len(rows) - 1 - (kind is _Kind.SORTED), 2)  # the first and the last offset stay
-        # Their number differs from step to step, and so does any checksum.
-        places = generator.sample(pairs, min(len(pairs), 1 + (SWAPS + step) % max(len(pairs), 1)))
         distance = min(step, 1)
-        values = rows[left := torch.tensor(places, dtype=torch.int64, device=rows.device)]
+        values = rows[left := self._pairs(held, rows, step)]
         if kind is _Kind.CONSTANT and distance:
             values = bits((values == 0).to(held.view.dtype))
         elif self.keeps_counts and kind is not _Kind.SORTED:
             rows[left] = rows[left + distance]
         rows[left + distance] = values
+
+    def _pairs(self, held: Snapshot, rows: Tensor, step: int) -> Tensor:
+        """Where a step's pairs begin. No two steps move a checksum alike, or one would pass for the other."""
+        drawn = self._drawn.setdefault((held, self.changes_few), {})
+        if step not in drawn:
+            kind, generator = self._kinds[held], random.Random(1000 * step + self._integers.index(held))
+            pairs = range(0, len(rows) - 1 - (kind is _Kind.SORTED), 2)  # the first and the last offset stay
+            count = 1 + ((FEW_CHANGES if self.changes_few else SWAPS) + len(drawn)) % max(len(pairs), 1)
+            taken, values = {0.0, *(moved for moved, _ in drawn.values())}, rows.view(held.view.dtype)
+            for _ in range(1 if kind is _Kind.CONSTANT else MOST_DRAWS):
+                left = rows.new_tensor(generator.sample(pairs, min(len(pairs), count)), dtype=torch.int64)
+                moved = float((values[left].double() - values[left + 1].double()).sum())
+                if moved not in taken:
+                    break
+            drawn[step] = moved, left
+        return drawn[step][1]
+
+
+def _restore_all_but_a_few(held: Snapshot) -> None:
+    tensor = torch.atleast_1d(bits(writable(held.view).data))
+    spread = np.linspace(0, tensor.numel() - 1, FEW_CHANGES).astype(np.int64)
+    values = tensor[places := np.unravel_index(spread, tensor.shape)]
+    held.restore()
+    tensor[places] = values
 
 
 def _has(entry: Any, key: str) -> bool:
