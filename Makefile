@@ -23,7 +23,7 @@ COMPARE_ARGS ?=
 FIGURES_ARGS ?= --commands
 
 .PHONY: help run test lint sanitize memcheck memcheck-pooled racecheck smoke hbc embeddings merge
-.PHONY: depthwise sp24 sparse-linear bench baseline regress selfcheck clean
+.PHONY: depthwise sp24 sparse-linear tune bench baseline regress selfcheck clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -85,6 +85,9 @@ REPEATED = $(if $(SWEEP),sweep=$(SWEEP)) repeats=$(REPEATS) $(ARGS) out=$$out
 bench: $(FOR_RUNNING) ## Measure every family, and rewrite the tables of docs/performance.md
 	$(NEW_FOLDER) && $(PYTHON) -m runner sweep=bench $(ARGS) out=$$out; status=$$?; \
 	test $$status -le 1 && $(PYTHON) -m docs.figures $(FIGURES_ARGS) $$out && exit $$status
+
+tune: $(FOR_RUNNING) ## Tune the library's tiles for this machine's devices, and put them in ops/tuned.json
+	$(NEW_FOLDER) && $(PYTHON) -m runner tune sweep=tune $(ARGS) out=$$out && $(PYTHON) -m ops.tuned $$out/tuned.json
 
 baseline: $(FOR_RUNNING) ## Measure SWEEP in REPEATS fresh workers, and keep the result as BASELINE
 	$(NEW_FOLDER) && $(PYTHON) -m runner $(REPEATED) && \

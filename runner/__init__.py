@@ -10,12 +10,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from runner.api.bench import bench
-    from runner.api.result import BenchResult
+    from runner.api.result import BenchResult, TuneResult
+    from runner.api.search import search
+    from runner.api.tune import tune
 
-__all__ = ["BenchResult", "UsageError", "bench", "load"]
+__all__ = ["BenchResult", "TuneResult", "UsageError", "bench", "load", "search", "tune"]
 
-# These import torch, which the command's own process never does.
-_LAZY = {"bench": "runner.api.bench", "BenchResult": "runner.api.result"}
+# Most of these import torch, which the command's own process never does.
+_LAZY = {name: f"runner.api.{name}" for name in ("bench", "search", "tune")}
+_LAZY |= dict.fromkeys(("BenchResult", "TuneResult"), "runner.api.result")
 
 
 def load(*runs: str | os.PathLike[str], repeats: bool = False) -> "pd.DataFrame":

@@ -38,6 +38,17 @@ impls:
     params: {tile_rows: [8], tile_cols: [2, 4, 8], unroll: [2, 4]}
     skip: ops.depthwise.bench.skip_tiled
     default: false
+  tunable:
+    description: the tiles that `make tune` searches; 0 is the built-in rule's choice
+    setup: ops.depthwise.bench.tunable
+    params:
+      unroll: [0, 1, 2, 3, 4, 6, 7, 8]
+      tile_rows: [0, 1, 2, 3, 4, 6, 7, 8]
+      tile_cols: [0, 1, 2, 4, 7, 8]
+      tile_channels: [0, 1, 2, 4, 8]
+    where: ["tile_rows in (0, unroll)", "unroll * tile_cols <= 32", "layout == 'NHWC' or tile_channels == 0"]
+    skip: ops.depthwise.bench.skip_tiled
+    default: false
   copy:
     description: a copy of the input, as a yardstick
     call: ops.depthwise.bench.copy

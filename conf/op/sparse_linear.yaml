@@ -27,6 +27,15 @@ variants:
         bytes: ops.sparsity.linear.bench.our_bytes
         metrics: ops.sparsity.linear.bench.our_metrics
         skip: ops.backend.case.skip_without_compiler
+      tunable: &tunable
+        description: the tiles that `make tune` searches; zeros are the built-in rule's choice
+        setup: ops.sparsity.linear.bench.tunable
+        params: {tile_rows: [0, 16, 64, 128, 256], strips: [0, 1, 2, 3]}
+        where: ["(tile_rows == 0) == (strips == 0)"]
+        bytes: ops.sparsity.linear.bench.our_bytes
+        skip: ops.sparsity.linear.bench.skip_tunable
+        needs: {devices: [cuda], dtypes: [half, bfloat16]}
+        default: false
       torch:
         setup: ops.sparsity.linear.peers.in_torch
         bytes: ops.sparsity.linear.bench.our_bytes
@@ -43,6 +52,7 @@ variants:
     impls:
       dense: *dense
       numba: *numba
+      tunable: *tunable
       torch:
         setup: ops.sparsity.linear.peers.in_torch
         bytes: ops.sparsity.linear.bench.our_bytes
@@ -51,8 +61,8 @@ variants:
   int8:
     description: 2:4 int8 weights, and inputs quantised at each call
     reference: ops.sparsity.linear.reference.int8
-    impls: {dense: *dense, numba: *numba}
+    impls: {dense: *dense, numba: *numba, tunable: *tunable}
   int4:
     description: 2:4 int4 weights
     reference: ops.sparsity.linear.reference.int4
-    impls: {dense: *dense, numba: *numba}
+    impls: {dense: *dense, numba: *numba, tunable: *tunable}

@@ -14,6 +14,7 @@ class Case(Protocol):
     dtype: torch.dtype
     device: torch.device
     seed: int
+    params: Mapping[str, Any]
 
 
 def chosen(case: Case, field: str, choices: Collection[Choice]) -> Choice:

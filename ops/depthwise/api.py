@@ -14,7 +14,7 @@ from ops.backend.runtime.torch_private import in_forward_ad
 from ops.depthwise.geometry import Padding, Pair, check_column
 from ops.depthwise.gradients import Differentiable
 from ops.depthwise.options import Options
-from ops.depthwise.tiling import checked, requested
+from ops.depthwise.tiling import checked, requested, tuned_tile
 
 
 def depthwise_conv2d(
@@ -75,11 +75,13 @@ def _plan(tensors: tuple[Tensor, ...], *given: Any) -> CallPlan[Tensor]:
         check_column(name, dense(name, tensor, (dtype,), device), geometry)
     stages = options.scaled, options.shifted, one_of("relu", options.relu, (False, True))
     kernels = kernels_for("ops.depthwise", device)
-    launcher = functools.lru_cache(MOST_BATCHES)(
-        functools.partial(
-            kernels.launcher, dtype, device, geometry, stages, requested(geometry, *options.tile)
-        )
-    )
+    asked = requested(geometry, *options.tile)
+
+    @functools.lru_cache(MOST_BATCHES)
+    def launcher(batch: int, misalignment: int) -> Any:
+        tile = asked if any(asked) else tuned_tile(geometry, dtype, device, batch)
+        return kernels.launcher(dtype, device, geometry, stages, tile, batch, misalignment)
+
     empty, (_, *image) = allocator(device), geometry.output_shape(1)
     strides = tuple(math.prod(max(side, 1) for side in image[axis:]) for axis in range(4))
     has_elements = all(image)

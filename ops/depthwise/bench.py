@@ -48,6 +48,22 @@ def ours(case: Case, x: Tensor, weight: Tensor, options: dict[str, Any], **tile:
     return functools.partial(api.depthwise_conv2d, x, weight, **options, **tile)
 
 
+def tunable(
+    case: Case, x: Tensor, weight: Tensor, options: dict[str, Any],
+    tile_rows: int = 0, tile_cols: int = 0, tile_channels: int = 0, unroll: int = 0,
+) -> Callable[[], Tensor]:  # fmt: skip
+    """A 0 is the rule's choice, so that a search does not depend on the last one's winners."""
+    from ops.backend.cpu import has_avx512
+
+    g = geometry_for(case)
+    rule = tiling.cpu_tile(g, case.dtype, has_avx512()) if x.is_cpu else tiling.cuda_tile(g, case.dtype)
+    tile = tiling.Tile(tile_rows, tile_cols, tile_channels, unroll).replacing(rule)
+    return ours(
+        case, x, weight, options,
+        tile_rows=tile.rows, tile_cols=tile.cols, tile_channels=tile.channels, unroll=tile.unroll,
+    )  # fmt: skip
+
+
 def skip_tiled(case: Case) -> str | None:
     return skip_without_compiler(case) or tiling.why_general(geometry_for(case))
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from ops import tuned
 from ops.backend.runtime.checks import integer
-from ops.depthwise.geometry import MOST_SIDE, Geometry
+from ops.depthwise.geometry import LAYOUTS, MOST_SIDE, Geometry
 
 FILTERS, STRIDES = (3, 5, 7), (1, 2)
 # The most that a CUDA thread reads or writes at once.
@@ -61,8 +62,19 @@ def requested(geometry: Geometry, *given: int | None) -> Tile:
     return tile
 
 
+def tuned_tile(g: Geometry, dtype: torch.dtype, device: torch.device, batch: int) -> Tile:
+    """What was tuned for this hardware and much this convolution. A 0 leaves the choice to the rules."""
+    exact = {"layout": LAYOUTS[g.channels_last], "width": g.width, "multiplier": g.multiplier}
+    exact |= {"filter": g.filter_width, "stride": g.stride_across}
+    near = {"batch": batch, "channels": g.channels, "height": g.height}
+    found = tuned.for_library(
+        "depthwise", ("conv", "scale_shift", "relu"), device, dtype, exact, near, within=4
+    )
+    return checked(*(found.get(name) or None for name in _NAMES))
+
+
 def cuda_tile(g: Geometry, dtype: torch.dtype) -> Tile:
-    """Tuned on an H100, over the shapes in conf/shape/depthwise/."""
+    """Fitted on an H100, to the shapes in conf/shape/depthwise/."""
     rows, cols, channels = (_cuda_nhwc if g.channels_last else _cuda_nchw)(g, dtype.itemsize)
     return Tile(rows, cols, channels, unroll=rows)
 
@@ -93,7 +105,7 @@ def _cuda_nhwc(g: Geometry, itemsize: int) -> tuple[int, int, int]:
 
 
 def cpu_tile(g: Geometry, dtype: torch.dtype, avx512: bool) -> Tile:
-    """Tuned on Zen 4, with AVX-512 and with AVX2. A vector of sums is one cache line."""
+    """Fitted on Zen 4, with AVX-512 and with AVX2. A vector of sums is one cache line."""
     lanes, small = 8 if dtype == torch.float64 else 16, g.filter_width == 3
     if not g.channels_last:
         return Tile(96, lanes, 1, 2 if small else 7)

@@ -14,20 +14,30 @@ from runner.config.schema import Config, Job, as_list, check_keys, count
 from runner.core.case import Timing
 from runner.core.errors import UsageError, unknown
 
-ORIGIN = "runner.bench"  # stands for the op's file in messages
-_COMMAND_KEYS = ("timing", "threads", "seed", "dtype", "device", "shape", "variant", "impl", "profile")
+_COMMAND_KEYS = (
+    "timing",
+    "threads",
+    "seed",
+    "dtype",
+    "device",
+    "shape",
+    "variant",
+    "impl",
+    "profile",
+    "budget",
+)
 _CALL_KEYS = ("args", "isolate", "out", "repeats", "dump_code", "manual_code")
 
 
-def jobs(impls: Mapping[str, Any], args: Any, keys: Config, catalog: Catalog) -> list[Config]:
+def jobs(impls: Mapping[str, Any], args: Any, keys: Config, catalog: Catalog, origin: str) -> list[Config]:
     """One for each combination of `dtype`, `device`, `threads` and `seed`, any of which may be a list."""
     if not isinstance(impls, Mapping) or not impls:
         raise UsageError('name each impl, as in runner.bench({"torch": f, "mine": g}, args=(x, w))')
     for key in keys.keys() - {*OpKeys.__annotations__, *_COMMAND_KEYS}:
-        raise unknown("keyword", key, [*OpKeys.__annotations__, *_COMMAND_KEYS, *_CALL_KEYS], ORIGIN)
+        raise unknown("keyword", key, [*OpKeys.__annotations__, *_COMMAND_KEYS, *_CALL_KEYS], origin)
     keys = {key: value for key, value in keys.items() if value is not None}
     op = {key: value for key, value in keys.items() if key not in _COMMAND_KEYS}
-    op = {"name": "bench"} | op | {"impls": dict(impls), FILE: ORIGIN}
+    op = {"name": origin.rpartition(".")[2]} | op | {"impls": dict(impls), FILE: origin}
     args = None if "inputs" in op and args is None else given.as_arguments(args)
     if args is not None and "inputs" in op:
         raise UsageError("give `args` or `inputs`, not both")
@@ -43,6 +53,7 @@ def jobs(impls: Mapping[str, Any], args: Any, keys: Config, catalog: Catalog) ->
         "shape": keys.get("shape", given.shape_of(args or ())),
         "timing": _timing(keys.get("timing", "default"), catalog),
         "profile": bool(keys.get("profile")),
+        "budget": keys.get("budget"),
         "swept": ["seed"] * (len(seeds) > 1),
         **{key: as_list(keys[key]) for key in ("variant", "impl") if key in keys},
     }

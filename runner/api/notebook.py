@@ -1,5 +1,6 @@
 """A run's tables as a piece of HTML, which takes its look from the notebook that shows it."""
 
+from collections.abc import Iterable
 from html import escape
 
 from runner.core.rows import Row
@@ -9,11 +10,12 @@ from runner.report.grid import Cell, Grid
 _STYLES = {"winner": "color:#12a184;font-weight:bold", "tie": "color:#12a184", "failed": "color:#d6453d"}
 
 
-def of_run(rows: list[Row]) -> str:
+def of_run(rows: list[Row], more: Iterable[Grid] = ()) -> str:
     grids = [
-        *times.grids(rows, footnotes.numbers(rows)),
+        *times.grids(rows, footnotes.numbers(rows), times.MOST_CONFIGS),
         *extras.tables(rows),
         *(grid for grid, _ in extras.profiles(rows)),
+        *more,
     ]
     notes = [*footnotes.legend(rows), *(f"{mark} {text}" for mark, text, _ in footnotes.footnotes(rows))]
     return f"{''.join(map(_table, grids))}<p><small>{'<br>'.join(map(escape, notes))}</small></p>"

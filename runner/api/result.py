@@ -1,4 +1,4 @@
-"""What `runner.bench` returns."""
+"""What `runner.bench` and `runner.tune` return."""
 
 import functools
 import io
@@ -11,7 +11,10 @@ from runner.core import stats
 from runner.core.case import Case
 from runner.core.errors import UsageError, unknown
 from runner.core.rows import NOT_FAILED, Row, case_of, grouped
+from runner.core.space import Config
+from runner.report import tuning
 from runner.report.text import times_as_fast, with_case_names
+from runner.results import tuned
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -101,3 +104,47 @@ class BenchResult:
     def _fail(self, reasons: list[str]) -> None:
         __tracebackhide__ = True
         raise AssertionError("\n".join([*dict.fromkeys(reasons), "", repr(self)]))
+
+
+class TuneResult(BenchResult):
+    """Its rows are those of the last paired rounds: the best few configs, the default and the rivals."""
+
+    def __init__(
+        self,
+        rows: list[Row],
+        cases: Sequence[Case],
+        tracebacks: dict[str, str],
+        records: dict[str, list[tuned.Record]],
+    ) -> None:
+        super().__init__(rows, cases, tracebacks)
+        self.entries = tuned.entries(records[tuned.WINNERS])  # those of tuned.json, one for each case
+        self._searches, self._is_one = tuned.searches(records[tuned.TRIES]), len(cases) == 1
+
+    @property
+    def best(self) -> Config:
+        """The winner's params. Raises `UsageError` if no config was right, or if there are several cases."""
+        if not self._is_one:
+            raise UsageError("there are several cases, each with a best config of its own; see `entries`")
+        if not self.entries:
+            failed = (self._unmeasured(row) for row in self._rows if row["status"] != "ok")
+            raise UsageError("\n".join(["no config was right", *failed]))
+        return dict(self.entries[0]["params"])
+
+    @functools.cached_property
+    def tries(self) -> "pd.DataFrame":
+        """A row for each try, in order, with a column for each param."""
+        import pandas as pd
+
+        columns = ("status", "time_us", "reason", "shape", "dtype", "device")
+        tries = (one for its in self._searches.values() for one in its)
+        return pd.DataFrame([one["params"] | {name: one.get(name) for name in columns} for one in tries])
+
+    def __repr__(self) -> str:
+        from runner.report import terminal
+
+        terminal.show(self._rows, console := terminal.console(text := io.StringIO()))
+        terminal.show_tuning(self.entries, self._searches, console)
+        return text.getvalue().rstrip()
+
+    def _repr_html_(self) -> str:
+        return notebook.of_run(self._rows, tuning.tables(self.entries))

@@ -1,4 +1,4 @@
-"""The commands that read YAML: a sweep, `list`, `doctor`, and Hydra's own flags."""
+"""The commands that read YAML: a sweep, `tune`, `list`, `doctor`, and Hydra's own flags."""
 
 from runner.cli import WITH_OWN_FLAGS, check, listing, say
 from runner.cli.parser import Parser
@@ -8,6 +8,7 @@ from runner.core.errors import UsageError, suggest
 USAGE = """\
 usage: python -m runner op=NAME [KEY=VALUE,...] [--config-dir DIR]
        python -m runner check PROBLEM CANDIDATE... [KEY=VALUE,...] [--format json]
+       python -m runner tune op=NAME [impl=NAME] [budget=100] [KEY=VALUE,...] [--config-dir DIR]
        python -m runner gate REVISION op=NAME [KEY=VALUE,...] [--config-dir DIR]
        python -m runner sweep=NAME | list [OP] | doctor | report RUN... | compare OLD NEW | resume RUN
 
@@ -49,13 +50,20 @@ def main(argv: list[str]) -> int:
         return doctor.main(words[1:], catalog)
     if words and words[0] in WITH_OWN_FLAGS:
         raise UsageError(f"{words[0]} must come first{', and needs no --config-dir' * (words[0] != 'gate')}")
-    if words and "=" not in words[0] and not words[0].startswith("~"):
-        valid = ["check", "list", "doctor", *WITH_OWN_FLAGS, *(f"op={op}" for op in catalog.options("op"))]
+    if words and "=" not in words[0] and not words[0].startswith("~") and words[0] != "tune":
+        valid = [
+            "check",
+            "tune",
+            "list",
+            "doctor",
+            *WITH_OWN_FLAGS,
+            *(f"op={op}" for op in catalog.options("op")),
+        ]
         raise UsageError(f"unknown command '{words[0]}'{suggest(words[0], valid)}")
     if flags:
         from runner.cli import hydra_flags
 
-        return hydra_flags.main(flags, words, catalog)
+        return hydra_flags.main(flags, [word for word in words if word != "tune"], catalog)
 
     from runner.cli import sweep
 

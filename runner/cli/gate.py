@@ -3,14 +3,13 @@
 import argparse
 import contextlib
 import dataclasses
-import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.cli import compare, progress, say
+from runner.cli import compare, say
 from runner.cli.parser import Parser
-from runner.config import command
+from runner.config import command, schema
 from runner.config.catalog import Catalog
 from runner.config.compose import Composer
 from runner.core.errors import UsageError, unknown
@@ -21,13 +20,12 @@ from runner.execution.project import Project
 from runner.execution.revision import Revision
 from runner.execution.sweep import LocalSweep
 from runner.report import comparison as view
-from runner.report import files
+from runner.report import files, progress
 from runner.results import runs
 from runner.system import interrupts
 
 REVISION_RUN = "revision"  # within the run's folder
 FEWEST_REPEATS = 3
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 @interrupts.on_sigterm()
@@ -140,6 +138,6 @@ def _shared_code(revision: Revision, old: runs.Results) -> list[str]:
 
 
 def _seconds(typed: str) -> float:
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([smh]?)", typed)):
+    if (found := schema.seconds(typed + "s" * typed[-1:].isdigit())) is None:
         raise argparse.ArgumentTypeError(f"expected a time such as 90s or 5m, not '{typed}'")
-    return float(found[1]) * _SECONDS[found[2]]
+    return found

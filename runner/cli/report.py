@@ -12,7 +12,7 @@ from runner.cli import say
 from runner.cli.parser import Parser
 from runner.core.errors import UsageError
 from runner.core.rows import Row, compact, key_of
-from runner.report import history, markdown, terminal, text
+from runner.report import history, markdown, terminal, text, tuning
 from runner.report.grid import Grid
 from runner.report.selection import as_grid
 from runner.results import csv_file, query
@@ -61,9 +61,10 @@ def main(argv: list[str]) -> int:
     elif runs[1:]:
         _print(history.tables(rows, runs), history.LEGEND, request.format)
     elif request.format == "markdown":
-        print("\n\n".join(markdown.of_run(rows)))
+        print("\n\n".join([*markdown.of_run(rows), *map(markdown.of_grid, tuning.tables(runs[0].winners))]))
     else:
-        terminal.show(rows, terminal.console(sys.stdout))
+        terminal.show(rows, console := terminal.console(sys.stdout))
+        terminal.show_tuning(runs[0].winners, runs[0].searches, console)
     return 0
 
 

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Sequence
 from typing import Any
 
-from runner.config import inputs, ops, secrets, shapes
+from runner.config import inputs, ops, params, secrets, shapes
 from runner.config.catalog import Catalog
 from runner.config.schema import Config, count, validated
 from runner.core.case import Case, DeviceSpec, Dtype, Impl, Timing
@@ -19,10 +19,8 @@ def of_job(job: Config, catalog: Catalog) -> list[Case]:
     if timing.clock not in (None, "cupti", "events"):
         raise unknown("timing.clock", timing.clock, ("cupti", "events"))
     variants = [v for v in op.variants if (v.name in job["variant"] if job["variant"] else v.default)]
-    chosen = {
-        v.name: tuple(impl for impl in v.impls if impl.name in (job["impl"] or v.by_default))
-        for v in variants
-    }
+    budget = params.budget(job["budget"]) if job.get("budget") else None
+    chosen = {v.name: params.chosen(v, job["impl"], is_tuning=bool(budget)) for v in variants}
     variants = [variant for variant in variants if chosen[variant.name]]
     dtypes = [job["dtype"]] if job["dtype"] else [catalog.read("dtype", n) for n in op.dtypes]
     devices = [catalog.read("device", name) for name in job["device"].get("each_present", ())]
@@ -38,14 +36,19 @@ def of_job(job: Config, catalog: Catalog) -> list[Case]:
         gpus = (one["name"] for one in devices if op.problem and one["name"] != "cpu")
         yields_to = tuple(gpus) if device.name == "cpu" else ()
         impls = {
-            name: its if job["impl"] else _meant_for(device, its, catalog) for name, its in chosen.items()
+            v.name: params.Configs(
+                its if job["impl"] and not budget else _meant_for(device, its, catalog), v, op
+            )
+            for v in variants
+            for its in [chosen[v.name]]
         }
         for dtype in (Dtype(**config) for config in dtypes):
             cases += [
                 Case(
                     op.name, op.file, v.name, shape, dtype, device, v.inputs, v.backward, v.baseline,
-                    impls[v.name], timing, job["seed"], job["repeat"], settings, op.matrix,
+                    impls[v.name].at(shape), timing, job["seed"], job["repeat"], settings, op.matrix,
                     job.get("profile", False), v.fixed, op.problem, yields_to, secrets.values(job),
+                    budget=budget,
                 )
                 for shape in fields
                 for v in variants
@@ -75,6 +78,10 @@ def check_names(jobs: Sequence[Config], catalog: Catalog) -> None:
     for name in jobs[0]["shape_overrides"]:
         if name not in known:
             raise unknown("shape field", name, known, where)
+    if jobs[0].get("budget"):
+        params.require_one_to_tune(
+            [(v, job) for job, op in zip(jobs, parsed, strict=True) for v in op.variants]
+        )
 
 
 def _meant_for(device: DeviceSpec, impls: tuple[Impl, ...], catalog: Catalog) -> tuple[Impl, ...]:
@@ -92,7 +99,8 @@ def _known_fields(job: Config, op: ops.Op) -> list[str]:
     if op.fields is not None:
         return list(op.fields)
     written = shapes.written_fields(job["shape"] or op.shapes)
-    return written + sorted(_used_fields(op.variants)) or list(job["shape_overrides"])
+    in_expressions = {name for v in op.variants for impl in v.impls for name in params.fields_of(impl)}
+    return written + sorted(_used_fields(op.variants) | in_expressions) or list(job["shape_overrides"])
 
 
 def _used_fields(variants: Sequence[ops.Variant]) -> set[str]:
@@ -100,7 +108,8 @@ def _used_fields(variants: Sequence[ops.Variant]) -> set[str]:
     for variant in variants:
         calls = [call for impl in variant.impls for call in (impl.call, impl.reference)]
         used |= inputs.count_fields(variant.inputs) | inputs.range_fields(variant.inputs)
-        used |= inputs.named_fields([variant.inputs, *([call.kwargs, call.params] for call in calls)])
+        values = [impl.space.params for impl in variant.impls]
+        used |= inputs.named_fields([variant.inputs, values, *(call.kwargs for call in calls)])
     return used
 
 

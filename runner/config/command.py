@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from runner.config import sweeps
+from runner.config import params, sweeps
 from runner.config.catalog import GROUPS, Catalog
 from runner.config.schema import count, whole_number
 from runner.config.shapes import MOST_CASES
@@ -22,7 +22,7 @@ MOST_JOBS = 10_000
 MOST_SHOWN = 100
 _KEYS = (
     *GROUPS, "variant", "impl", "threads", "seed", "repeats", "out", "only_on", "profile", "dump_code",
-    "manual_code",
+    "manual_code", "budget",
 )  # fmt: skip
 _TIMING_KEYS = [f"timing.{name}" for name in Timing.__annotations__]
 # Rows already differ by these, so sweeping them needs no further entry in `params`.
@@ -60,7 +60,7 @@ class Command:
     checks_names: bool = True  # whether a variant, an impl or a shape field that no op has is a mistake
 
 
-def parse(typed: list[str], catalog: Catalog) -> Command:
+def parse(typed: list[str], catalog: Catalog, is_tuning: bool = False) -> Command:
     """What is typed wins over what a named sweep says."""
     given = _by_key(_rejoin(typed))
     written: list[tuple[str, dict[str, str]]] = [("", given)]
@@ -77,6 +77,10 @@ def parse(typed: list[str], catalog: Catalog) -> Command:
     for source, part in written:
         try:
             out = part.pop("out", out)
+            if is_tuning:
+                part.setdefault("budget", str(params.DEFAULT_TRIES))
+            elif "budget" in part:
+                raise UsageError("budget is for a search: python -m runner tune op=NAME budget=100")
             if "repeats" in part:
                 values = _values(_override("repeats", part.pop("repeats")))
                 repeats = max(repeats, count(values if values[1:] else values[0], "repeats", least=1))
@@ -88,6 +92,8 @@ def parse(typed: list[str], catalog: Catalog) -> Command:
             raise UsageError(f"{source}{error}") if ours else error from None
     if not parts:
         raise UsageError("only_on leaves nothing to measure: no part of the sweep is for such a device")
+    if is_tuning and repeats > 1:
+        raise UsageError("tune takes no repeats, since the best configs already meet in paired rounds")
     if len(code) > 1:  # a worker loads each kernel once
         raise UsageError("dump_code and manual_code hold for a whole run, so its parts must agree on them")
     return Command(parts, repeats, out or None, *code.pop())
@@ -185,6 +191,9 @@ def _part(given: dict[str, str], catalog: Catalog) -> SweepPart:
         elif key in ("threads", "seed"):
             least = int(key == "threads")
             axes[key] = [str(count(value, key, least)) for value in _values(_override(key, text))]
+        elif key == "budget":
+            params.budget(text)
+            axes[key] = [quoted(text)]
         elif key == "profile":
             axes[key] = [str(_switch(key, text))]
         elif key in _TIMING_KEYS:

@@ -45,7 +45,7 @@ def parse(entry: Any, where: str, op_file: Path, catalog: Catalog) -> Any:
         if not isinstance(entry.get(key, False), bool):
             raise UsageError(f"{where}: {key} must be true or false")
     if kind == "file":
-        entry["file"] = str(_find(str(entry["file"]), where, op_file))
+        entry["file"] = find_file(str(entry["file"]), (".npy", ".pt", ".pth"), where, op_file)
     if kind == "size":
         _check_drawn(entry, where)
     return entry
@@ -126,11 +126,12 @@ def _dtype(typed: str, where: str, catalog: Catalog) -> str:
         ) from None
 
 
-def _find(name: str, where: str, op_file: Path) -> Path:
-    path = Path(name).expanduser()
-    if path.suffix.lower() not in (".npy", ".pt", ".pth"):
-        raise UsageError(f"{where}: {name} must be a .npy or .pt file")
-    for folder in (op_file.parents[1], op_file.parent):
+def find_file(name: str, suffixes: tuple[str, ...], where: str, op_file: Path) -> str:
+    """In the config folder, or beside the op's file. For a Python call, both are the working folder."""
+    path, config_folder = Path(name).expanduser(), op_file.parent.parent
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"{where}: {name} must be a {' or '.join(suffixes)} file")
+    for folder in (config_folder, op_file.parent):
         if (folder / path).is_file():
-            return folder / path
-    raise UsageError(f"{where}: there is no file {op_file.parents[1] / path}")
+            return str((folder / path).absolute())
+    raise UsageError(f"{where}: there is no file {(config_folder / path).absolute()}")

@@ -1,14 +1,18 @@
 """The keys of an op file, at each of its three levels. docs/op-file.md explains them."""
 
 import math
+import os
 import re
+import shlex
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictBool, ValidationInfo
 from typing_extensions import TypedDict
 
 from runner.config.schema import as_list, check_keys
+from runner.core import expressions
 
+CODE_KEYS = ("call", "setup", "source")  # an impl has one of them
 _PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 
 
@@ -41,6 +45,23 @@ def _class_name(given: Any) -> Any:
     return f"{given.__module__}.{given.__qualname__}" if isinstance(given, type) else given
 
 
+def expression(given: Any) -> Any:
+    if type(given) not in (str, int, float):
+        raise ValueError(f"expected a number or an expression in quotes, not {given!r:.80}")
+    expressions.names_in(given)
+    return given
+
+
+def _constraint(given: Any) -> Any:
+    return given if callable(given) else str(expression(given))
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    if not values:
+        raise ValueError("it has no values")
+    return list({repr(value): value for value in values}.values())
+
+
 def _needs_a_problem(given: Any) -> None:
     raise ValueError("they need a `problem` to be judged against")
 
@@ -60,8 +81,8 @@ def _level(keys: Any) -> Any:
         for key in (config.keys() - keys.__annotations__.keys()) & OpKeys.__annotations__.keys():
             raise ValueError(f"the key '{key}' belongs further out")
         check_keys(config, keys.__annotations__)
-        if config.get("call") is not None and config.get("setup") is not None:
-            raise ValueError("`setup` stands in place of `call`; give one of them")
+        if (given := [key for key in CODE_KEYS if config.get(key) is not None])[1:]:
+            raise ValueError(f"`{given[1]}` stands in place of `{given[0]}`; give one of them")
         return {key: value for key, value in config.items() if value is not None}
 
     return Annotated[keys, BeforeValidator(check)]
@@ -88,6 +109,8 @@ _Function = Annotated[Any, PlainValidator(_function)]
 _Count = Annotated[Any, PlainValidator(_count_or_function)]
 _Tolerance = Annotated[Any, PlainValidator(_tolerance)]
 _Positions = Annotated[tuple[Annotated[int, Field(ge=0, strict=True)], ...], _Listed]
+_Expression = Annotated[Any, PlainValidator(expression)]
+_Sides = Annotated[tuple[_Expression, ...], Field(min_length=1, max_length=3), _Listed]
 _Devices: Any = _options("device")
 _Dtypes: Any = _options("dtype")
 
@@ -102,11 +125,23 @@ class NeedsKeys(TypedDict, total=False):
 _Needs: Any = _level(NeedsKeys)
 
 
-class ImplKeys(TypedDict, total=False):
+class SourceKeys(TypedDict, total=False):
+    function: str
+    outputs: Annotated[list[Any], _Listed]
+    args: Annotated[list[Any], _Listed]
+    flags: Annotated[tuple[str, ...], BeforeValidator(lambda it: shlex.split(it) if type(it) is str else it)]
+    grid: _Sides
+    block: _Sides
+    shared: _Expression
+
+
+class ImplKeys(SourceKeys, total=False):
     call: _Function
     setup: _Function
+    source: Annotated[str, BeforeValidator(lambda it: os.fspath(it) if isinstance(it, os.PathLike) else it)]
     kwargs: dict[str, Any]
-    params: dict[str, Annotated[list[Any], _Listed]]
+    params: dict[str, Annotated[list[Any], _Listed, AfterValidator(_distinct)]]
+    where: Annotated[tuple[Annotated[Any, PlainValidator(_constraint)], ...], _Listed]
     compile: Annotated[
         dict[str, Any] | None, BeforeValidator(lambda on: {} if on is True else None if on is False else on)
     ]

@@ -1,19 +1,17 @@
 """Reads an op's config into variants, each with its impls fully described."""
 
 import dataclasses
-import itertools
-import math
 from collections.abc import Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.config import inputs, op_schema
+from runner.config import inputs, op_schema, sources
 from runner.config.catalog import FILE, Catalog
 from runner.config.schema import Config, validated
-from runner.config.shapes import MOST_CASES
 from runner.core.case import Call, Impl, Needs
 from runner.core.errors import UsageError, unknown
+from runner.core.space import Space
 
 # The keys that an `Impl` takes as they are.
 _PLAIN = (
@@ -31,7 +29,9 @@ _PLAIN = (
     "formats",
 )
 # An inner level that has a key on the left drops the outer level's keys on the right.
-_REPLACES = {"call": ["setup"], "setup": ["call"], "rtol": ["check"], "atol": ["check"]}
+_REPLACES = dict.fromkeys(op_schema.CODE_KEYS, op_schema.CODE_KEYS) | dict.fromkeys(
+    ("rtol", "atol"), ("check",)
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Variant:
     fixed: tuple[int, ...]
     baseline: str
     default: bool
-    impls: tuple[Impl, ...]
+    impls: tuple[Impl, ...]  # one for each name, whatever its `params`
     by_default: frozenset[str]  # the impls that run without being named
 
 
@@ -100,10 +100,16 @@ def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) 
             raise UsageError(f"`{where}backward` needs an input with `requires_grad: true`")
 
     levels = {impl: _within(level, inner) for impl, inner in level["impls"].items()}
+    calls = {}
     for impl, merged in levels.items():
-        at = f"{where * ('impls' in own)}impls.{impl}"
-        if "call" not in merged and "setup" not in merged:
-            raise UsageError(f"{at} needs `call` or `setup`")
+        at, inner = f"{where * ('impls' in own)}impls.{impl}", level["impls"][impl]
+        if merged.keys().isdisjoint(op_schema.CODE_KEYS):
+            raise UsageError(f"{at} needs `call` or `setup`, or a `source`")
+        for key in inner.keys() & op_schema.SourceKeys.__annotations__ if "source" not in merged else ():
+            raise UsageError(f"{at}: `{key}` goes with `source`")
+        if inner.get("where") and not merged.get("params"):
+            raise UsageError(f"{at}: `where` constrains `params`, and there are none")
+        calls[impl] = _call(merged, at, file, catalog)
         for key in (
             ("inplace", "fixed") if isinstance(arguments, Sized) and not isinstance(arguments, str) else ()
         ):
@@ -115,14 +121,20 @@ def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) 
     baseline = level["baseline"] if level.get("baseline") in levels else next(iter(levels))
 
     # A reference takes the kwargs of the level that names it, not those that tune one impl.
+    in_float64 = level.get("float64", not calls[baseline].source)  # which has its types written in it
     shared = _reference(level) or dataclasses.replace(
-        _calls(levels[baseline])[0], compile=None, is_baseline=True, in_float64=level.get("float64", True)
+        calls[baseline], compile=None, is_baseline=True, in_float64=in_float64
     )
     impls: list[Impl] = []
     for impl, merged in levels.items():
         reference = ("reference" in level["impls"][impl] and _reference(merged)) or shared
         keys = {key: merged[key] for key in _PLAIN if key in merged}
-        impls += [Impl(impl, call, reference, Needs(**merged["needs"]), **keys) for call in _calls(merged)]
+        space = Space(merged["params"], merged.get("where", ())) if merged.get("params") else Space()
+        source = calls[impl].source
+        devices = {"devices": ("cuda" if source.is_cuda else "cpu",)} if source else {}
+        impls.append(
+            Impl(impl, calls[impl], reference, Needs(**devices | merged["needs"]), space=space, **keys)
+        )
     by_default = frozenset(impl for impl, inner in level["impls"].items() if inner.get("default", True))
     backward, default = level.get("backward", False), own.get("default", True)
     return Variant(
@@ -134,16 +146,14 @@ def _reference(level: Config) -> Call | None:
     return Call(level["reference"], level.get("kwargs", {})) if "reference" in level else None
 
 
-def _calls(level: Config) -> list[Call]:
-    """One for each combination of `params`."""
-    grid, is_setup = level.get("params", {}), "setup" in level
-    if not 0 < math.prod(map(len, grid.values())) <= MOST_CASES:
-        raise UsageError(f"`params` must give from 1 to {MOST_CASES:,} combinations")
-    function, kwargs = level["setup" if is_setup else "call"], level.get("kwargs", {})
-    return [
-        Call(function, kwargs, dict(zip(grid, values, strict=True)), is_setup, level.get("compile"))
-        for values in itertools.product(*grid.values())
-    ]
+def _call(level: Config, at: str, file: Path, catalog: Catalog) -> Call:
+    """With the first value of each of `params`."""
+    first = {name: values[0] for name, values in level.get("params", {}).items()}
+    source = sources.parse(level, at, file, catalog) if "source" in level else None
+    function = sources.LOADER if source else level["setup" if "setup" in level else "call"]
+    return Call(
+        function, level.get("kwargs", {}), first, "setup" in level, level.get("compile"), source=source
+    )
 
 
 def _within(outer: Config, inner: Config) -> Config:

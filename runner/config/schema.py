@@ -1,7 +1,8 @@
 """The structure of a job, and how a config is checked against a structure."""
 
 import functools
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,7 @@ class Job:
     seed: int = 0
     profile: bool = False
     out: str | None = None
+    budget: str | None = None  # of `tune`
     # The command fills in the rest.
     shape_overrides: dict[str, Any] = field(default_factory=dict)  # the values of each `shape.FIELD`
     swept: list[str] = field(default_factory=list)  # keys that must join `params` to tell rows apart
@@ -74,5 +76,12 @@ def count(value: Any, what: str, least: int = 0) -> int:
     return value
 
 
+def seconds(typed: str) -> float | None:
+    """Of a time such as 90s, 2m or 1.5h."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(s|m|min|h)", typed)
+    return float(found[1]) * {"s": 1, "m": 60, "h": 3600}[found[2][0]] if found else None
+
+
 def as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | range) else [value]
+    is_several = isinstance(value, list | tuple | range | set | Iterator) or getattr(value, "ndim", 0) == 1
+    return list(value.tolist() if hasattr(value, "tolist") else value) if is_several else [value]

@@ -1,5 +1,6 @@
 """A case: some impls, their inputs, and how to check and time them. Every way into the runner makes these."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -7,10 +8,19 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Gt, Interval
 
+from runner.core.expressions import Expression
+from runner.core.space import Config, Space
+
 Function = str | Callable[..., Any]  # a dotted path is one way to name a callable
 PerOutput = float | dict[str, float] | None  # one for all outputs, or one for each by its name
 Amount = Annotated[float, Interval(ge=0, lt=math.inf)]
 
+# The scalars that a source's function may be given, with their codes in `struct`.
+SCALARS = {
+    "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I",
+    "uint64": "Q", "float32": "f", "float64": "d", "bool": "?",
+}  # fmt: skip
+OF_A_SOURCE = ".cu.ptx"  # ends the name of the PTX that `dump_code` writes for a source
 PROBLEM_BASELINE = "reference"  # the name of a problem file's own code among its impls
 
 
@@ -67,6 +77,38 @@ class Dtype:
 
 
 @dataclass(frozen=True)
+class Budget:
+    """Of one search. It is in one of the two."""
+
+    tries: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A function in a C, C++ or CUDA C file. docs/sources.md explains the keys."""
+
+    path: str
+    function: str
+    outputs: list[dict[str, Any]]
+    args: list[str | tuple[str, Expression]] | None  # `in0`, `out0`, or a scalar's type and value
+    flags: tuple[str, ...] = ()
+    grid: tuple[Expression, ...] = ()
+    block: tuple[Expression, ...] = ()
+    shared: Expression = 0
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.path.lower().endswith(".cu")
+
+    @property
+    def expressions(self) -> list[Expression]:
+        sizes = [n for entry in self.outputs for key in ("size", "strides") for n in entry.get(key, ())]
+        scalars = [arg[1] for arg in self.args or () if isinstance(arg, tuple)]
+        return [*sizes, *scalars, *self.grid, *self.block, self.shared]
+
+
+@dataclass(frozen=True)
 class Call:
     function: Function
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -75,6 +117,7 @@ class Call:
     compile: dict[str, Any] | None = None  # torch.compile's options
     is_baseline: bool = False  # that stands in for a missing reference
     in_float64: bool = False
+    source: Source | None = None  # `function` then builds it
 
 
 @dataclass(frozen=True)
@@ -105,6 +148,11 @@ class Impl:
     probes: bool = True
     random: bool = False  # it draws from a generator of its own
     formats: tuple[str, ...] = ()  # the subclasses of tensors that it may return as they are
+    space: Space = field(default_factory=Space)  # of which `call.params` is one config
+    is_tuned: bool = False  # it stands for the whole space, which is to be searched
+
+    def at(self, config: Config) -> "Impl":
+        return dataclasses.replace(self, call=dataclasses.replace(self.call, params=config), is_tuned=False)
 
     @property
     def label(self) -> str:
@@ -140,11 +188,17 @@ class Case:
     yields_to: tuple[str, ...] = ()  # it is left out where one of these devices is present
     secrets: tuple[str, ...] = ()  # texts from the environment, which nothing stored may depend on
     switches: dict[str, Any] = field(default_factory=dict)  # torch's, where a Python caller has set them
+    budget: Budget | None = None  # for each impl that is tuned
 
     @property
     def label(self) -> str:
         fields = (f"{name}={value}" for name, value in self.shape.items())
         return " ".join([self.op, self.variant, self.dtype.name, *fields])
+
+    def without_probes(self) -> "Case":
+        return dataclasses.replace(
+            self, impls=tuple(dataclasses.replace(one, probes=False) for one in self.impls)
+        )
 
     def runs_on(self, present: Collection[str]) -> bool:
         return self.device.name in present and not any(name in present for name in self.yields_to)

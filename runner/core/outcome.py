@@ -65,6 +65,17 @@ class Finished:
     spent: bool = False  # the worker can measure no more, and impls with no answer need another
 
 
+@dataclass
+class Tried:
+    """A worker's answer within a search. If the config failed, a `Failure` was sent before."""
+
+    seconds: float = 0.0  # its time, as a row would have it
+    samples: int = 0  # 0 if it was dropped, and `seconds` is only its checked call's
+    call_s: float = 0.0  # the wall time of one call
+    spent: bool = False
+    is_hopeless: bool = False  # the inputs or the reference failed
+
+
 @dataclass(frozen=True)
 class Hardware:
     """What a device turned out to be."""

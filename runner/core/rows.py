@@ -16,6 +16,7 @@ from runner.core.case import Case, Impl
 from runner.core.outcome import Failure, Finished, Mark, Timed
 
 Row = dict[str, Any]
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 KEY = ("op", "variant", "shape", "dtype", "device", "impl", "params")
@@ -86,8 +87,8 @@ def case_of(row: Row) -> tuple[Any, ...]:
     return key_of(row, ("op", "variant", "shape", "dtype", "device", "settings"))
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
-    groups: dict[Key, list[Row]] = {}
+def grouped(rows: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups: dict[Key, list[Item]] = {}
     for row in rows:
         groups.setdefault(key(row), []).append(row)
     return groups

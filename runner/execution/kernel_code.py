@@ -1,12 +1,13 @@
 """The parent's side of `dump_code` and `manual_code`: the files, and whether they were put to use."""
 
 import contextlib
+import logging
 import shutil
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.core.case import Case
+from runner.core.case import OF_A_SOURCE, Case
 from runner.core.errors import UsageError, suggest
 from runner.core.rows import Row
 from runner.execution.protocol import OBSERVERS, Executor, WorkerLost
@@ -33,7 +34,9 @@ def sources(typed: str | None) -> tuple[Path, ...]:
         raise UsageError(f"manual_code={typed}: there is no such folder") from None
     except OSError as error:
         raise UsageError(f"manual_code={typed}: {error.strerror}") from None
-    if found := tuple(path for path in paths if path.suffix.lower() == SUFFIX):
+    if of_sources := [path for path in paths if path.name.endswith(OF_A_SOURCE)]:
+        logging.getLogger(__name__).warning(f"manual_code leaves out *{OF_A_SOURCE}: edit the source itself")
+    if found := tuple(path for path in paths if path.suffix.lower() == SUFFIX and path not in of_sources):
         return found
     raise UsageError(f"manual_code={typed} holds no {SUFFIX} file; dump_code=true writes them")
 

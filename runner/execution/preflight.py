@@ -23,6 +23,8 @@ def unmet_need(case: Case, impl: Impl, has_module: Callable[[str], bool]) -> str
         return f"it would run on the host: its `needs.devices` does not name {case.device.kind}"
     if needs.dtypes and case.dtype.name not in needs.dtypes:
         return f"it needs the dtype {' or '.join(needs.dtypes)}"
+    if impl.space.where and not impl.is_tuned and impl.call.params == {}:
+        return "no config of its `params` meets `where`"
     if lacking := [package for package in needs.packages if not has_module(package)]:
         return f"{', '.join(lacking)} is not installed: {needs.install or 'pip install ' + ' '.join(lacking)}"
     return None

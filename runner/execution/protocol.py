@@ -7,8 +7,11 @@ from runner.core.outcome import Failure, Mark, StepKind
 
 # Requests are named by their paths, since importing them would import torch.
 MEASURE = "runner.worker.measure.measure"
+TRYOUT = "runner.worker.tryout"
 DIAGNOSTICS = "runner.worker.diagnostics"
 OBSERVERS = "runner.worker.observers"
+
+Answer = Callable[[Callable[[Failure | Mark], None]], Any]  # waits for it, and is given a listener
 
 
 class WorkerLost(Exception):
@@ -21,6 +24,12 @@ class WorkerLost(Exception):
 class Executor(Protocol):
     def ask(self, function: str, *args: Any, listen: Callable[[Failure | Mark], None] = ...) -> Any:
         """Calls `function(worker, *args)`. What the worker sends meanwhile goes to `listen`."""
+
+    def submit(self, function: str, *args: Any) -> Answer:
+        """`ask`, without waiting."""
+
+    def twin(self) -> "Executor | None":
+        """Another that works at the same time as this one, if there can be one."""
 
     def start(self) -> None:
         """Has a worker on its way, without waiting for it."""

@@ -20,7 +20,7 @@ import cloudpickle
 from runner.core.errors import UsageError, describe
 from runner.core.outcome import Failure, Mark, StepKind
 from runner.execution.project import Project
-from runner.execution.protocol import WorkerLost
+from runner.execution.protocol import Answer, WorkerLost
 from runner.results import store
 from runner.system.deadline import SharedDeadline
 
@@ -64,6 +64,12 @@ class Supervisor:
     def ask(
         self, function: str, *args: Any, listen: Callable[[Failure | Mark], None] = lambda _: None
     ) -> Any:
+        return self.submit(function, *args)(listen)
+
+    def twin(self) -> "Supervisor":
+        return Supervisor(self._project, None, self._tick)
+
+    def submit(self, function: str, *args: Any) -> Answer:
         try:
             request = cloudpickle.dumps((function, *args))
         except Exception as error:
@@ -75,6 +81,9 @@ class Supervisor:
         self._deadline.begin(StepKind.HARNESS, 0, START_S)
         with contextlib.suppress(OSError):  # a dead worker is found when its answer is read
             self._connection.send_bytes(request)
+        return self._answer
+
+    def _answer(self, listen: Callable[[Failure | Mark], None]) -> Any:
         try:
             while isinstance(answer := self._receive(), Failure | Mark):
                 listen(answer)

@@ -1,6 +1,7 @@
 """Many cases as one run on this machine, from the checks before the first to the last row."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -12,11 +13,11 @@ from runner.core.case import Case
 from runner.core.errors import UsageError
 from runner.core.outcome import SOURCES
 from runner.core.rows import Row
-from runner.execution import preflight
+from runner.execution import preflight, tuning
 from runner.execution.kernel_code import KernelCode
 from runner.execution.project import Project
 from runner.execution.protocol import OBSERVERS, Executor
-from runner.execution.session import Session, repeated
+from runner.execution.session import repeated
 from runner.results import store
 from runner.results.store import Run
 from runner.system import allocator, digests, machine
@@ -72,7 +73,8 @@ class LocalSweep:
         self, cases: Sequence[Case], record: Record, executor: Executor, project: Project, run: Run | None
     ) -> None:
         self.record, self._cases, self._code = record, cases, KernelCode(run, record)
-        self.session = Session(executor, project, observers(run, self._code), run)
+        kind = tuning.session_kind(any(case.budget for case in cases))
+        self.session = kind(executor, project, observers(run, self._code), run)
 
     @property
     def kernels(self) -> Collection[str]:
@@ -128,6 +130,7 @@ class LocalSweep:
         try:
             for done, case in enumerate(self.session.missing(cases)):
                 progress(done, total, f"{case.op} {case.variant} {case.dtype.name} {case.device.name}")
+                self.session.report = functools.partial(_with_label, progress, done, total, case.label)
                 yield from self.session.measure(case)
             self.finish()
         finally:
@@ -150,6 +153,10 @@ class LocalSweep:
         except BaseException:
             self.session.executor.stop()
             raise
+
+
+def _with_label(progress: Progress, done: int, total: int, label: str, standing: str) -> None:
+    progress(done, total, f"{standing} ({label})")
 
 
 def _versions(cases: Sequence[Case]) -> dict[str, str]:

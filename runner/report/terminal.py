@@ -11,9 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.core.rows import Row
-from runner.report import extras, footnotes, times
+from runner.report import extras, footnotes, times, tuning
 from runner.report.grid import Cell, Grid
 from runner.report.text import printable
+from runner.results.tuned import Record
 
 PIPED_WIDTH = 100
 # rich takes a millisecond to lay out each line of a table, so a longer one is only aligned.
@@ -34,7 +35,7 @@ def console(file: IO[str]) -> Console:
 
 def show(rows: list[Row], console: Console) -> None:
     """The one table of a sweep, and all that goes with it."""
-    if main := list(times.grids(rows, footnotes.numbers(rows))):
+    if main := list(times.grids(rows, footnotes.numbers(rows), times.MOST_CONFIGS)):
         if sum(len(grid.lines) for grid in main) <= MOST_LAID_OUT:
             _print(_joined(main, console.width), console)
         else:
@@ -50,6 +51,20 @@ def show(rows: list[Row], console: Console) -> None:
         console.print(Text(f"{mark} {printable(text)}", _FOOTNOTE_STYLES[kind]), soft_wrap=True)
     for grid, trace in extras.profiles(rows):
         _show_profile(grid, trace, console)
+
+
+def show_tuning(entries: list[Record], searches: dict[str, list[Record]], console: Console) -> None:
+    for line in tuning.failures(searches):
+        console.print(Text(printable(line), "yellow"), soft_wrap=True)
+    if entries:
+        console.print()
+    for grid in tuning.tables(entries):
+        console.print(Text(printable(grid.title), "bold"), soft_wrap=True)
+        lines = [
+            ([printable(cell.text) for cell in line], _STYLES[line[grid.naming - 1].kind])
+            for line in grid.lines
+        ]
+        show_table(list(map(printable, grid.heads)), lines, grid.aligned_left, console)
 
 
 def show_grid(grid: Grid, console: Console) -> None:

@@ -1,17 +1,21 @@
 """A run's main tables: a line for each case, with its impls side by side."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from runner.core.rows import NOT_FAILED, Row, case_of, grouped, standing
 from runner.report.grid import Cell, Grid
-from runner.report.text import EDITED_MARK, describe_cases, duration, size, times_as_fast
+from runner.report.text import EDITED_MARK, counted, describe_cases, duration, size, times_as_fast
 
 Numbers = dict[tuple[str, str], int]  # the footnote of each status and reason
 
+# An impl with more configs than this gets a line for each, and a screen shows only its best.
+MOST_SIDE_BY_SIDE, MOST_CONFIGS = 2, 12
 _MARKS = {"winner": "* ", "tie": "= "}
 
 
-def grids(rows: list[Row], numbers: Numbers) -> Iterator[Grid]:
+def grids(rows: list[Row], numbers: Numbers, most_configs: int | None = None) -> Iterator[Grid]:
     """An op's variants share a table where they have the same impls, on one device. The roof comes last."""
     rows = [row for row in rows if not row["matrix"]]
 
@@ -22,6 +26,10 @@ def grids(rows: list[Row], numbers: Numbers) -> Iterator[Grid]:
     for section in grouped(rows, lambda row: (row["op"], row["device"], impls[variant_of(row)])).values():
         labels = list(dict.fromkeys(row["label"] for row in section))
         cases = [{row["label"]: row for row in its} for its in grouped(section, case_of).values()]
+        configs = Counter({row["label"]: row["impl"] for row in section}.values())
+        if max(configs.values()) > MOST_SIDE_BY_SIDE:
+            yield from (_ranking(case, numbers, most_configs) for case in cases)
+            continue
         title, names = describe_cases([next(iter(case.values())) for case in cases])
         lines = [
             [
@@ -59,6 +67,29 @@ def details(row: Row) -> str:
     return "\n".join(
         filter(None, [*lines, *row["notes"], row["machine"] and f"measured on {row['machine']}"])
     )
+
+
+def _ranking(case: dict[str, Row], numbers: Numbers, most_configs: int | None) -> Grid:
+    """One case, with its fastest row first."""
+    ranked = sorted(case.values(), key=lambda row: row["time_us"] or math.inf)
+    configs = grouped(ranked, lambda row: row["impl"])
+    hidden = {
+        impl: its[most_configs:] for impl, its in configs.items() if most_configs and its[most_configs:]
+    }
+    left_out = {row["label"] for its in hidden.values() for row in its}
+    lines = []
+    for row in (row for row in ranked if row["label"] not in left_out):
+        first, *others = configs[row["impl"]]
+        is_best = others and row is first and row["status"] == "ok"
+        name = Cell(row["label"] + " (best)" * bool(is_best), "winner" * bool(is_best), tip=row["machine"])
+        lines.append([name, _cell(row, case, numbers), _roof([row])])
+    for impl, its in hidden.items():
+        failed = sum(row["status"] != "ok" for row in its)
+        more = f"and {counted(len(its), 'more config')} of {impl}" + f", {failed:,} with no time" * bool(
+            failed
+        )
+        lines.append([Cell(f"{more}; the page has all", "quiet"), Cell(), Cell()])
+    return Grid(describe_cases(ranked[:1])[0], ["", "time", "roof"], lines)
 
 
 def _cell(row: Row, case: dict[str, Row], numbers: Numbers) -> Cell:

@@ -1,5 +1,6 @@
 """A whole run's rows, with their repeats merged: from its folder, its summary or its CSV file, and back."""
 
+import functools
 import json
 import math
 import operator
@@ -12,7 +13,7 @@ from typing import Any
 
 from runner.core.errors import UsageError, unknown
 from runner.core.rows import COLUMNS, FIGURES, KEY, NOT_FAILED, STATUSES, Row, grouped, key_of
-from runner.results import codec, csv_file, store
+from runner.results import codec, csv_file, store, tuned
 from runner.results.store import Run
 
 # The figures that `compare` can judge, and so needs from each repeat. True where more is better.
@@ -43,6 +44,14 @@ class Results:
     rows: list[Row]
     folder: Path | None = None  # of a run
     path: Path | None = None  # the run's folder, or the file if it is a copy
+
+    @functools.cached_property
+    def winners(self) -> list[tuned.Record]:
+        return tuned.entries(tuned.read(Run(self.folder), store.WINNERS) if self.folder else ())
+
+    @functools.cached_property
+    def searches(self) -> dict[str, list[tuned.Record]]:
+        return tuned.searches(tuned.read(Run(self.folder), store.TRIES) if self.folder else ())
 
     @property
     def is_finished(self) -> bool:
@@ -105,6 +114,8 @@ def export(run: Run, results: Results) -> None:
     head = json.dumps({name: results.record.get(name) for name in _SUMMARY_RECORD})
     lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
     run.write(store.SUMMARY, f'{head[:-1]}, "rows": [\n{lines}\n]}}\n')
+    if results.searches:
+        run.write(store.TUNED, tuned.as_text(results.winners))
 
 
 def _merge(repeats: list[Row]) -> Row:

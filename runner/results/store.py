@@ -20,6 +20,7 @@ from runner.results.migrate import FORMAT_VERSION
 OUTPUTS = Path("outputs")
 RECORD, ROWS, LOG, SUMMARY, CSV = "run.json", "rows.jsonl", "worker.log", "summary.json", "results.csv"
 REPORT, HISTORY = "report.html", "history.html"
+TRIES, WINNERS, TUNED = "tries.jsonl", "winners.jsonl", "tuned.json"
 # A file of its own: on an SMB mount, a lock on the rows would keep any other descriptor from writing them.
 LOCK = ".lock"
 TRACES, LAUNCHED = "traces", "launched"  # folders
@@ -38,6 +39,11 @@ class Run:
         self.name = str(folder)
         self._lock = contextlib.ExitStack()
 
+    @property
+    def whole(self) -> "Run":
+        """The run of which this folder is a part."""
+        return self
+
     @classmethod
     def create(cls, out: str | None) -> "Run":
         """Claims and locks `out`, or else a new folder in outputs/."""
@@ -52,7 +58,7 @@ class Run:
                     cls(folder).discard()
                     folder.mkdir(exist_ok=True)
                 if not (names := set(os.listdir(folder))) & {RECORD, ROWS}:
-                    for name in names & {CSV, SUMMARY, REPORT, LOG}:
+                    for name in names & {CSV, SUMMARY, REPORT, LOG, TRIES, WINNERS, TUNED}:
                         raise UsageError(f"a run would overwrite {folder / name}; choose another `out`")
                     with contextlib.suppress(FileExistsError, Locked):
                         (run := cls(folder)).lock()

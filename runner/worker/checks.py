@@ -4,6 +4,7 @@ import contextlib
 import functools
 import uuid
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from runner.core.outcome import Failure, StepKind
@@ -35,7 +36,7 @@ def check_each(
         is_usable &= bool(expected or not sharing)
         for trial in sharing if expected else ():
             if trial.index in m.trials and expected:
-                _check(m, trial, expected, when, keep)
+                check_one(m, trial, expected, when, keep)
         del expected
     return is_usable
 
@@ -103,7 +104,9 @@ def expect(m: Measurement, trial: Trial, probe: str) -> ReferenceResult | None:
     return expected
 
 
-def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, keep: bool) -> None:
+def check_one(
+    m: Measurement, trial: Trial, expected: ReferenceResult, when: str = "", keep: bool = False
+) -> None:
     with m.step(StepKind.IMPL, trial.index, slow=True, when=when):
         if not keep and (trial.call is None or remembers_its_inputs(m, trial) or not expected.probe):
             trial.call = None
@@ -148,7 +151,10 @@ def _check(m: Measurement, trial: Trial, expected: ReferenceResult, when: str, k
 def _call(m: Measurement, trial: Trial) -> Any:
     randomness.seed(m.op_case)
     with m.device.poisoned_memory():
-        return trial.bound.work()
+        begun, result = perf_counter(), trial.bound.work()
+        m.device.synchronize()
+        trial.bound.call_s = trial.bound.call_s or perf_counter() - begun
+        return result
 
 
 def _reads_past_an_input(m: Measurement, trial: Trial, expected: ReferenceResult) -> bool:

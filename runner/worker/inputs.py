@@ -1,6 +1,7 @@
 """Makes a case's arguments from the op's `inputs`."""
 
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,14 @@ def make(inputs: Any, case: OpCase, fresh: bool, fixed: tuple[int, ...] = ()) ->
         made = find(inputs)(case)
         return tuple(made) if isinstance(made, tuple | list) else (made,)
     return tuple(_argument(entry, case, fresh and place not in fixed) for place, entry in enumerate(inputs))
+
+
+def entries(inputs: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(inputs, list):
+        for inner in inputs:
+            yield from entries(inner)
+    elif isinstance(inputs, dict):
+        yield inputs
 
 
 def read_file(entry: dict[str, Any]) -> torch.Tensor:

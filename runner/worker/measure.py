@@ -1,7 +1,7 @@
 """The one core: takes a case through its phases, under its observers."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from runner.core.case import Case
 from runner.core.outcome import Finished, StepKind
@@ -21,24 +21,36 @@ def measure(worker: Worker, case: Case, pending: list[int], extra: Sequence[Obse
     usual = NvtxRanges(), Isolation(), Counting(), Provenance(), Roofline(worker.ceilings)
     observers = [*map(worker.make, worker.observers), *usual, *map(worker.make, extra)]
     m = Measurement(worker, case, pending, observers)
-    try:
-        with m.step(StepKind.HARNESS), contextlib.ExitStack() as stack:
-            for observer in observers:
-                stack.enter_context(observer.around_case(m))
-            stack.enter_context(m.device.in_use())
-            stack.callback(m.release)
-            stack.enter_context(m.timer.in_use(case.timing))
-            if any(trial.impl.call.compile is not None for trial in m.each()):
-                stack.enter_context(torch_private.compiling_for_benchmarks())
-            if case.backward == "only":
-                stack.enter_context(torch_private.reusable_backward())
-            for phase in (*PHASES, _finish):
-                if m.trials:
-                    phase(m)
-    except WorkerSpent:
-        m.finished.spent = True
+    with harnessed(m), contextlib.ExitStack() as stack:
+        enter(m, stack)
+        for phase in (*PHASES, _finish):
+            if m.trials:
+                phase(m)
     m.finished.spent |= m.timer.slows_launches
     return m.finished
+
+
+@contextlib.contextmanager
+def harnessed(m: Measurement) -> Iterator[None]:
+    """Surrounds phases. Whatever they raise costs the rows that remain."""
+    try:
+        with m.step(StepKind.HARNESS):
+            yield
+    except WorkerSpent:
+        m.finished.spent = True
+
+
+def enter(m: Measurement, stack: contextlib.ExitStack) -> None:
+    """Sets the process up for the case, until `stack` is closed."""
+    for observer in m.observers:
+        stack.enter_context(observer.around_case(m))
+    stack.enter_context(m.device.in_use())
+    stack.callback(m.release)
+    stack.enter_context(m.timer.in_use(m.case.timing))
+    if any(trial.impl.call.compile is not None for trial in m.each()):
+        stack.enter_context(torch_private.compiling_for_benchmarks())
+    if m.case.backward == "only":
+        stack.enter_context(torch_private.reusable_backward())
 
 
 def _finish(m: Measurement) -> None:

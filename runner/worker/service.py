@@ -1,5 +1,6 @@
 """Answers a session's requests, in a worker process or in a Python caller's own."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -31,16 +32,29 @@ class Worker:
             (BaseException,) if own_process else (Exception, SystemExit)
         )
         self._kept: dict[Hashable, Any] = {}
+        self.held: contextlib.ExitStack | None = None  # a case that stays open between requests
 
     def ask(self, function: str, *args: Any, listen: Listener = lambda event: None) -> Any:
         self.send = listen
         return find(function)(self, *args)
 
+    def submit(self, function: str, *args: Any) -> Callable[[Listener], Any]:
+        return lambda listen: self.ask(function, *args, listen=listen)
+
     def start(self) -> None:
         pass
 
     def stop(self) -> None:
+        self.let_go()
         self._kept.clear()
+
+    def twin(self) -> None:
+        pass
+
+    def let_go(self) -> None:
+        if held := self.held:
+            self.held = None
+            held.close()
 
     def make(self, spec: ObserverSpec) -> Any:
         return find(spec[0])(self, *spec[1:])

@@ -82,6 +82,23 @@ def _dict_version() -> Callable[[dict[str, Any]], object]:
 dict_version = _dict_version()
 
 
+def current_stream(gpu: int) -> Callable[[], int]:
+    """Gives the driver's handle of that GPU's current stream."""
+    if quick := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return functools.partial(quick, gpu)
+    return lambda: torch.cuda.current_stream(gpu).cuda_stream
+
+
+def allocator(like: torch.Tensor, device: torch.device) -> Callable[[], torch.Tensor]:
+    """Makes empty tensors on the current device. The quick way is hidden from `watching_operators`."""
+    form = tuple(like.shape), like.stride()
+    with contextlib.suppress(AttributeError):
+        if not torch._C._len_torch_dispatch_stack():
+            quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+            return functools.partial(quick, *form, like.dtype)
+    return functools.partial(torch.empty_strided, *form, dtype=like.dtype, device=device)
+
+
 def gpu_spin() -> Callable[[int], None] | None:
     """Queues a kernel that spins for so many cycles."""
     return getattr(torch.cuda, "_sleep", None)

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import torch
 
-from tests.selfcheck.experiments import EXPERIMENTS, ROOT, Bench
+from tests.selfcheck import experiments, tuning
+from tests.selfcheck.experiments import ROOT, Bench
+
+EXPERIMENTS = experiments.EXPERIMENTS | tuning.EXPERIMENTS
 
 
 def main() -> int:

@@ -62,9 +62,10 @@ def test_each_part_of_the_runner_imports_only_those_beneath_it():
         "results": {"core", "system"},
         "worker": {"core", "system"},
         "report": {"core", "results"},
-        "execution": {"core", "system", "config", "results"},
+        "tuning": {"core"},
+        "execution": {"core", "system", "config", "results", "tuning"},
         "cli": {"core", "system", "config", "results", "report", "execution"},
-        "api": {"core", "system", "config", "results", "report", "execution", "worker"},
+        "api": {"core", "system", "config", "results", "report", "execution", "worker", "tuning"},
     }
     for module, names in imports("runner").items():
         part = [*module.split("."), ""][1]

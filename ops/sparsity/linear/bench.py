@@ -9,8 +9,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ops.backend.case import Case
-from ops.sparsity.linear import api, formats, reference
+from ops.backend.case import Case, skip_without_compiler
+from ops.backend.runtime.checks import kernels_for
+from ops.backend.runtime.tma_tiles import is_hopper
+from ops.sparsity.linear import api, formats, reference, tiling
 from ops.sparsity.linear.weight import SparseWeight
 
 
@@ -50,6 +52,24 @@ def dense(case: Case, x: Tensor, weight: Tensor, bias: Tensor, *unused: object) 
 
 def ours(case: Case, x: Tensor, *rest: Any) -> Callable[[], Tensor]:
     return functools.partial(_converted(case, *rest), x)
+
+
+def tunable(case: Case, x: Tensor, *rest: Any, tile_rows: int = 0, strips: int = 0) -> Callable[[], Tensor]:
+    """Zeros are the cost model's choice, so that a search does not depend on the last one's winners."""
+    layer, kernels = _converted(case, *rest), kernels_for("ops.sparsity.linear", case.device)
+    stored = cast(SparseWeight, layer.weight).stored
+    if fallback := formats.fallback(stored):
+        raise ValueError(f"it has no tiles: {fallback}")
+    return functools.partial(kernels.linear, x, stored, layer.bias, (tile_rows, strips))
+
+
+def skip_tunable(case: Case) -> str | None:
+    tile = case.params["tile_rows"], case.params["strips"]
+    if any(tile) and tile not in [one[:2] for one in tiling.TILINGS[case.variant]]:
+        return "the kernel has no such tile"
+    return skip_without_compiler(case) or (
+        None if is_hopper(case.device) else "the kernel needs a Hopper GPU"
+    )
 
 
 def flops(case: Case) -> int:

@@ -14,7 +14,7 @@ from ops.backend.runtime.torch_private import current_gpu
 from ops.sparsity.layout import padded
 from ops.sparsity.linear import input_kernel, product_kernel
 from ops.sparsity.linear.stored import Stored
-from ops.sparsity.linear.tiling import STRIP, strip_of, tiles_in, tiling_for, tma_tiles_of
+from ops.sparsity.linear.tiling import STRIP, strip_of, tiles_in, tiling_for, tma_tiles_of, tuned_tile
 
 MOST_PLANS = 4096
 # What stays in L2 while the weights pass through.
@@ -23,18 +23,18 @@ BAND_BYTES = 16 << 20
 LaunchPlan = Callable[[Tensor, Tensor | None], Tensor]
 
 
-def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
-    """No side is 0."""
+def linear(x: Tensor, stored: Stored, bias: Tensor | None, tile: tuple[int, int] | None = None) -> Tensor:
+    """No side is 0. `tile` replaces the tuned one."""
     if (device := x.get_device()) >= 0 and device != current_gpu():
         with torch.cuda.device(device):
-            return linear(x, stored, bias)
+            return linear(x, stored, bias, tile)
     rows, inputs = x.shape
     if inputs % 8:
         x = functional.pad(x, (0, -inputs % 8))
     if not x.is_contiguous() or x.data_ptr() % ALIGNMENT or x.is_neg():
         x = x.clone(memory_format=torch.contiguous_format)
     addresses = [part.data_ptr() for part in stored.parts]
-    plan = _plan(x.device, rows, *stored[:4], stored.parts[-1].numel(), *addresses)
+    plan = _plan(x.device, tile, rows, *stored[:4], stored.parts[-1].numel(), *addresses)
     return plan(
         x, bias if bias is None or (bias.is_contiguous() and not bias.is_neg()) else bias.clone().contiguous()
     )
@@ -43,6 +43,7 @@ def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
 @functools.lru_cache(MOST_PLANS)
 def _plan(
     device: torch.device,
+    tile: tuple[int, int] | None,
     rows: int,
     kind: str,
     shape: tuple[int, int],
@@ -53,7 +54,8 @@ def _plan(
 ) -> LaunchPlan:
     """`parts` are addresses, and `count` the elements of the last. It keeps nothing of their values."""
     (outputs, inputs), index, allocate = shape, device.index, allocator(device)
-    tiling = tiling_for(kind, size, rows, outputs, units := backend.multiprocessors(index))
+    tile = tile or tuned_tile(kind, size, rows, shape, dtype, device)
+    tiling = tiling_for(kind, size, rows, outputs, units := backend.multiprocessors(index), tile)
     tma_tiles, width = tma_tiles_of(kind, size, tiling), inputs + 7 & -8
     x_bytes, x_pitch = (width, width + 15 & -16) if kind == "int8" else (2 * width, 2 * width)
     maps = {

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import torch
+
+from ops import tuned
 from ops.backend.runtime.tma_tiles import TmaTile
 
 # The outputs of one group of four warps.
@@ -51,14 +54,28 @@ TILINGS = {
 }
 
 
-def tiling_for(kind: str, size: int, rows: int, outputs: int, multiprocessors: int) -> Tiling:
+def tuned_tile(
+    kind: str, size: int, rows: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
+) -> tuple[int, int]:
+    """The rows and the strips that were tuned for this hardware and much this layer, or zeros."""
+    exact = {"out_features": shape[0], "in_features": shape[1]}
+    exact |= {"block": {"blocksize": size}, "int4": {"group_size": size}}.get(kind, {})
+    found = tuned.for_library("sparse_linear", [kind], device, dtype, exact, {"rows": rows}, within=1.5)
+    return found.get("tile_rows", 0), found.get("strips", 0)
+
+
+def tiling_for(
+    kind: str, size: int, rows: int, outputs: int, multiprocessors: int, asked: tuple[int, int] = (0, 0)
+) -> Tiling:
+    """The one with the rows and the strips that are `asked`, or else the one that should take least."""
+
     def duration(tiling: Tiling) -> float:
         return (
             -(-tiles_in(tiling, strip_of(kind, size), rows, outputs) // multiprocessors)
             * TILINGS[kind][tiling]
         )
 
-    best = min(TILINGS[kind], key=duration)
+    best = min(TILINGS[kind], key=lambda tiling: (tiling[:2] != asked, duration(tiling)))
     return best._replace(depth=min(size, STRIP)) if kind == "block" else best
 
 

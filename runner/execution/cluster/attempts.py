@@ -14,7 +14,7 @@ from runner.config import cases, secrets
 from runner.config.catalog import Catalog
 from runner.config.schema import Config
 from runner.core import rows
-from runner.execution.session import keys_of
+from runner.execution.session import StoredRows
 from runner.results import store
 from runner.results.store import Run
 
@@ -23,6 +23,10 @@ Record = dict[str, Any]
 
 class Attempt(Run):
     record_name = "job.json"
+
+    @property
+    def whole(self) -> Run:
+        return Run(self.folder.parents[1])
 
     @classmethod
     def claim(cls, run: Run, task: int) -> "Attempt":
@@ -60,7 +64,7 @@ def job_of(record: Record, task: int, earlier: list[Record], cores: int) -> Conf
 def unfinished(run: Run, catalog: Catalog) -> list[int]:
     """The tasks that lack rows. A device that was named is left out only if no job has found it."""
     record, attempts = run.record(), by_task(run)
-    stored = set(map(rows.repeat_key_of, run.rows()))
+    stored = StoredRows(run.rows())
     anywhere = {device for its in attempts.values() for one in its for device in one["machine"]["devices"]}
 
     def lacks_rows(task: int) -> bool:
@@ -71,7 +75,7 @@ def unfinished(run: Run, catalog: Catalog) -> list[int]:
         devices = {device for one in its for device in one["machine"]["devices"]}
         devices |= anywhere & {job["device"]["name"]}
         wanted = (case for case in cases.of_job(secrets.revealed(job), catalog) if case.runs_on(devices))
-        return not all(stored.issuperset(keys_of(case)) for case in wanted)
+        return not all(map(stored.has, wanted))
 
     return list(filter(lacks_rows, range(len(record["jobs"]) * record["repeats"])))
 

@@ -12,13 +12,12 @@ from omegaconf import DictConfig
 from runner.config import cases, secrets
 from runner.config.catalog import Catalog
 from runner.core.errors import UsageError, describe
-from runner.execution import preflight, sweep
+from runner.execution import preflight, sweep, tuning
 from runner.execution.cluster import attempts
 from runner.execution.cluster.attempts import Attempt, Record
 from runner.execution.cluster.locks import WHOLE_MACHINE, DeviceLocks
 from runner.execution.kernel_code import KernelCode
 from runner.execution.project import Project
-from runner.execution.session import Session
 from runner.execution.supervisor import Supervisor
 from runner.results import store
 from runner.results.store import Run
@@ -73,7 +72,8 @@ class _Job:
         stored = itertools.chain(run.own_rows(), *(one.own_rows() for one in earlier))
         project, self._code = Project.of_run(record), KernelCode(run, record)
         supervisor = Supervisor(project, attempt.folder / store.LOG, self._tick)
-        self._session = Session(supervisor, project, sweep.observers(run, self._code), attempt, stored)
+        kind = tuning.session_kind(bool(self._config.get("budget")))
+        self._session = kind(supervisor, project, sweep.observers(run, self._code), attempt, stored)
         # A job that waits has no worker, and so holds no memory and no GPU context.
         self._locks = DeviceLocks(run.folder / store.LAUNCHED, supervisor.stop, self._tick)
         attempt.save_record(

@@ -13,9 +13,9 @@ import jinja2
 
 from runner.core.errors import describe
 from runner.core.rows import NOT_FAILED, Row, case_of, grouped
-from runner.report import extras, footnotes, history, times
+from runner.report import extras, footnotes, history, times, tuning
 from runner.report.grid import Cell, Grid
-from runner.report.page import bars, canvas, plots, summary
+from runner.report.page import bars, canvas, plots, searches, summary
 from runner.report.page.chart import Chart, colours
 from runner.report.text import counted, describe_cases, with_case_names
 from runner.results.runs import Results
@@ -40,10 +40,11 @@ def of_run(rows: list[Row], results: Results, conditions: Sequence[str] = ()) ->
     record, numbers = results.record, footnotes.numbers(rows)
     groups = list(grouped(rows, lambda row: (row["op"], row["device"], row["hardware"])).values())
     several = len({row["machine"] for row in rows}) > 1
-    sections = []
+    sections, is_whole = [], not conditions
     for its in groups:
         main = list(times.grids(its, numbers))
         tables = [
+            *tuning.tables([one for one in results.winners if is_whole and _is_of(one, its[0])]),
             *(map(_with_machines, main) if several else main),
             *(replace(grid, title="Further figures") for grid in extras.figure_tables(its)),
             *extras.matrices(its),
@@ -65,6 +66,10 @@ def of_run(rows: list[Row], results: Results, conditions: Sequence[str] = ()) ->
             }
             if not any(section.left.values()):
                 section.left = {"size": section.right.pop("size")}
+            tried = [tries for tries in results.searches.values() if is_whole and _is_of(tries[0], its[0])]
+            for impl, some in grouped(tried, lambda tries: tries[0]["impl"]).items():
+                section.left = {f"tries of {impl}": searches.progress(some)} | section.left
+                section.right = {f"parameters of {impl}": searches.parameters(some)} | section.right
 
     ops = list(dict.fromkeys(row["op"] for row in rows))
     hardware = grouped(rows, lambda row: row["hardware"])
@@ -124,6 +129,10 @@ def _section(rows: list[Row], tables: list[Grid]) -> Section:
     heading = describe_cases(cases)[0]
     tables = [replace(grid, title="") if grid.title == heading else grid for grid in tables]
     return Section(op, device, hardware, shared, tables)
+
+
+def _is_of(record: Row, row: Row) -> bool:
+    return all(record.get(name, row[name]) == row[name] for name in ("op", "device", "hardware"))
 
 
 def _with_machines(grid: Grid) -> Grid:

@@ -26,7 +26,9 @@ def bind(call: Call, case: OpCase, args: tuple[Any, ...], backward: Backward | N
     """Runs `setup` if there is one. Unless `backward` is None, the work returns the gradients too."""
     case = dataclasses.replace(case, params=case.fill(call.params))
     function, given, keywords = find(call.function), args, case.fill(call.kwargs) | case.params
-    if call.setup:
+    if call.source:
+        function, keywords = function(call.source, case, args, keywords), {}
+    elif call.setup:
         if _accepts(function, case, *args, **keywords):
             function, keywords = function(case, *args, **keywords), {}
         else:
@@ -50,7 +52,7 @@ def takes_arguments(work: Work) -> bool:
     )
 
 
-def _accepts(function: Callable[..., Any], *args: Any, **keywords: Any) -> bool:
+def _accepts(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> bool:
     try:
         inspect.signature(function).bind(*args, **keywords)
     except (TypeError, ValueError):

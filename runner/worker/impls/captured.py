@@ -127,6 +127,12 @@ class Captured:
             *(leaf.device for leaf in leaves(result) if isinstance(leaf, Tensor)),
         }
 
+    def fork(self) -> "Captured":
+        """What it discovers later is forgotten with it."""
+        twin = Captured()
+        vars(twin).update({name: dict(held) for name, held in vars(self).items()})
+        return twin
+
     def knows(self, call: Call) -> bool:
         return id(call) in self._used
 

@@ -25,6 +25,8 @@ def find(function: Function) -> Any:
         if not hasattr(found, name):
             if not (hasattr(found, "__path__") and importlib.util.find_spec(f"{reached}.{name}")):
                 hint = suggest(name, [known for known in dir(found) if not known.startswith("_")])
+                file = getattr(found, "__file__", None)  # an installed module hides a config folder's
+                hint += f" (it was imported from {file})" * bool(file and not hint)
                 raise NamesNothing(f"cannot import {function}: {reached} has no '{name}'{hint}")
             _imported(f"{reached}.{name}")
         found, reached = getattr(found, name), f"{reached}.{name}"

@@ -10,6 +10,7 @@ import torch
 from runner.core.case import DeviceSpec
 from runner.core.errors import UsageError
 from runner.core.outcome import Mark, StepKind
+from runner.worker.impls.sources import cuda
 from runner.worker.measurement import Measurement, Observer, Step
 from runner.worker.service import Worker
 
@@ -37,6 +38,7 @@ class EditedCode(Observer):
 
     @contextlib.contextmanager
     def around_case(self, m: Measurement) -> Iterator[None]:
+        self._trials = m.trials
         if m.case.device.editor:
             self._editor = self._worker.keep(m.case.device.editor, *self._files)
         try:
@@ -53,6 +55,11 @@ class EditedCode(Observer):
 
         if self._editor and step.kind == StepKind.IMPL:
             self._editor.on_launch = on_launch
+
+    def check_step(self, step: Step) -> None:
+        trial = self._trials.get(step.index) if step.kind == StepKind.IMPL and step.slow else None
+        if (dump := self._files[0]) and trial and trial.call:
+            cuda.write_ptx(trial.call.source, dump, trial.impl.label)
 
     def end_step(self, step: Step) -> None:
         if self._editor:

@@ -28,6 +28,7 @@ _COMPILERS = (
     "numba/core/compiler",
     "numba/cuda/compiler",
     "numba/cuda/cudadrv/nvvm",
+    "runner/worker/impls/sources/builds",
     "torch/_dynamo/convert_frame",
     "torch/_inductor/async_compile",
     "torch/_inductor/compile_fx",
@@ -63,21 +64,24 @@ class Watchdog:
 
 class OwnProcess(Observer):
     def __init__(self, worker: Worker, watchdog: Watchdog) -> None:
-        self._watchdog, self._timing = watchdog, Timing()
+        self._watchdog = watchdog
+        self._m: Measurement | None = None
 
     @contextlib.contextmanager
     def around_case(self, m: Measurement) -> Iterator[None]:
-        self._timing = m.case.timing
+        self._m = m
         yield
+        self._m = None
         if torch_private.has_compiled():  # or it goes dynamic at the second shape, and eager at the ninth
             torch.compiler.reset()
         allocator.release()
 
     def begin_step(self, step: Step) -> None:
-        allowed_s = self._timing.timeout_s * (SLOW_STEP if step.slow else 1)
+        timing = self._m.case.timing if self._m else Timing()
+        allowed_s = timing.timeout_s * (SLOW_STEP if step.slow else 1)
         if step.kind not in (StepKind.IMPL, StepKind.REFERENCE, StepKind.PROBE):
             allowed_s = max(allowed_s, HARNESS_S)
-        self._watchdog.begin(step.kind, step.index, allowed_s, self._timing.compile_s)
+        self._watchdog.begin(step.kind, step.index, allowed_s, timing.compile_s)
 
     def end_step(self, step: Step) -> None:
         self._watchdog.begin(StepKind.HARNESS, 0, HARNESS_S, 0)

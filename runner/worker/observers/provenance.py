@@ -17,8 +17,10 @@ from runner.core.case import Case, Impl
 from runner.core.outcome import SOURCES, Mark
 from runner.system import digests
 from runner.system.cache import cache_folder
+from runner.worker import inputs
 from runner.worker.arguments import is_dense
 from runner.worker.impls.lookup import find
+from runner.worker.impls.sources import builds
 from runner.worker.measurement import Measurement, Observer, Trial
 
 # Files beside a module that it may compile.
@@ -61,15 +63,13 @@ class Provenance(Observer):
     @contextlib.contextmanager
     def around_case(self, m: Measurement) -> Iterator[None]:
         self._sources: Sources = m.worker.keep(f"{__name__}.Sources")
-        known = len(self._sources.digests)
+        self._reported = len(self._sources.digests)
         try:
             for path in _files_of(m.case):
                 self._sources.add(path)
             yield
         finally:
-            self._sources.add_modules(m.case)
-            for pair in list(self._sources.digests.items())[known:]:
-                m.worker.send(Mark(None, SOURCES, json.dumps(pair)))
+            self._report(m)
 
     def on_right_result(self, m: Measurement, trial: Trial, result: Any) -> None:
         if trial.timed.work:
@@ -81,6 +81,14 @@ class Provenance(Observer):
         trial.timed.work = digests.of_text(repr(work))
         if file := _file_of(trial.impl, case):
             trial.timed.code = self._sources.add(file)
+        if case.budget:  # whose tries are stored long before the case ends
+            self._report(m)
+
+    def _report(self, m: Measurement) -> None:
+        self._sources.add_modules(m.case)
+        for pair in list(self._sources.digests.items())[self._reported :]:
+            m.worker.send(Mark(None, SOURCES, json.dumps(pair)))
+        self._reported = len(self._sources.digests)
 
     def _declared(self, entry: Any) -> Any:
         """An input file counts by what it holds, wherever it lies."""
@@ -108,7 +116,9 @@ def _form(value: Any, secrets: tuple[str, ...]) -> Any:
 
 
 def _files_of(case: Case) -> list[str]:
-    files = list(_input_files(case.inputs))
+    files = [entry["file"] for entry in inputs.entries(case.inputs) if "file" in entry]
+    sources = {impl.name: impl.call.source for impl in case.impls if impl.call.source}
+    files += [file for source in sources.values() for file in builds.files_of(source)]
     if case.problem:
         problem = Path(case.problem)
         files += [*problem.glob("definition.json"), *problem.glob("workload.jsonl")] or [problem]
@@ -116,17 +126,11 @@ def _files_of(case: Case) -> list[str]:
     return list(map(str, files))
 
 
-def _input_files(entry: Any) -> Iterator[Any]:
-    if isinstance(entry, list):
-        for inner in entry:
-            yield from _input_files(inner)
-    elif isinstance(entry, dict) and "file" in entry:
-        yield entry["file"]
-
-
 def _file_of(impl: Impl, case: Case) -> str | None:
     if case.problem:
         return impl.call.kwargs.get("file")
+    if impl.call.source:
+        return impl.call.source.path
     function = find(impl.call.function)
     module = sys.modules.get(getattr(inspect.unwrap(function), "__module__", None) or "")
     file = getattr(module, "__file__", None)

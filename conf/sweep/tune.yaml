@@ -1,0 +1,8 @@
+description: The library's own tiles, for `python -m runner tune`
+impl: tunable
+budget: 40
+parts:
+  - {op: depthwise, variant: relu, device: cpu, dtype: float, budget: 20}
+  - {op: depthwise, variant: relu, device: cuda, dtype: float, shape: [default, published]}
+  - {op: depthwise, variant: relu, device: cuda, dtype: half, shape: [large, mobilenet_v2, efficientnet_b0, convnext_t]}
+  - {op: sparse_linear, device: cuda, dtype: half, shape: [large, models]}

@@ -1,0 +1,4 @@
+batch: 8
+channels: 256
+height: 96
+width: 96
