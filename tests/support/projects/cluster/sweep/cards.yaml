@@ -9,4 +9,4 @@ parts:
     hydra.launcher:
       partition: other
       setup: ["export MODEL='New, 2'", export CARD="$MODEL"]
-      additional_parameters: {time-min: 10}
+      additional_parameters: {time-min: 20}  # with less, backfill may lower the limit
