@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import math
+import numbers
 import os
 import platform
 import re
@@ -47,7 +48,8 @@ class Tuned:
             if names[1:] if wanted is None else wanted not in names:
                 raise ValueError(f"{file}: `{key}` must name one of {', '.join(names)}, not {wanted!r}")
             entries = [entry for entry in entries if wanted in (None, entry.get(key))]
-        self.entries = entries
+        self.entries, exact = entries, (exact,) if isinstance(exact, str) else tuple(exact)
+        _require_fields(entries, exact)
         self.nearest = functools.lru_cache(MOST_SHAPES)(functools.partial(_nearest, entries, exact, within))
 
 
@@ -72,6 +74,8 @@ def for_library(
 
 
 def read(file: File) -> list[Entry]:
+    """A run's folder stands for its file."""
+    file = Path(file, SHIPPED.name) if Path(file).is_dir() else file
     try:
         content = json.loads(Path(file).read_bytes())
         version, entries = content["format_version"], content["entries"]
@@ -121,9 +125,11 @@ def _nearest(
     **shape: Any,
 ) -> Entry | None:
     """By the sum of the log ratios of the fields that are given, and then by the number of threads."""
-    known = {name for entry in entries for name in entry["shape"]}
-    for name in shape.keys() - known if entries else ():
-        raise ValueError(f"no entry has the shape field '{name}'; they have {', '.join(sorted(known))}")
+    _require_fields(entries, shape)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype must be one of torch's, such as torch.float16, not {dtype!r}")
+    if not any(entry["device"].startswith(torch.device(device).type) for entry in entries):
+        return None
     here, threads, ranked = hardware(torch.device(device)), torch.get_num_threads(), []
     for place, entry in enumerate(entries):
         if _model(entry) == here and getattr(torch, entry["dtype"], None) is dtype:
@@ -139,15 +145,25 @@ def _nearest(
     return next((entries[place] for *_, place in sorted(ranked) if _is_allowed(entries[place], shape)), None)
 
 
+def _require_fields(entries: list[Entry], names: Iterable[str]) -> None:
+    known = {name for entry in entries for name in entry["shape"]}
+    for name in set(names) - known if entries else ():
+        raise ValueError(f"no entry has the shape field '{name}'; they have {', '.join(sorted(known))}")
+
+
 def _gaps(given: Any, stored: Any) -> Iterable[float]:
     """One number stands for a list of it. What is no size must be equal."""
     lists = [one for one in (given, stored) if isinstance(one, list | tuple)]
     if lists and len(set(map(len, lists))) == 1:
         sides = (one if isinstance(one, list | tuple) else [one] * len(lists[0]) for one in (given, stored))
         return itertools.chain(*map(_gaps, *sides))
-    if given == stored or not all(type(one) in (int, float) and one >= 0 for one in (given, stored)):
+    if given == stored or not all(map(_is_size, (given, stored))):
         return [0 if given == stored else math.inf]
     return [abs(math.log((given or 0.5) / (stored or 0.5)))]
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) >= 0
 
 
 def _is_allowed(entry: Entry, shape: dict[str, Any]) -> bool:

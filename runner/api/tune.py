@@ -1,5 +1,7 @@
 """`runner.tune`: the command's search, for a function and tensors that the caller holds."""
 
+import json
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -44,8 +46,12 @@ def tune(
         raise UsageError('give the values to try, as in runner.tune(f, args=x, params={"block": [64, 128]})')
     config_params.budget(budget)
 
+    if isinstance(kwargs := keys.get("kwargs"), Mapping):  # a param's default is for this impl alone
+        described = {"kwargs": kwargs} | described
+        keys["kwargs"] = {name: value for name, value in kwargs.items() if name not in described["params"]}
     if impls is None and (reference := keys.get("reference")):
-        impls = {"reference": {"call": reference, "check": _is_the_reference}}
+        writes = {"inplace": described["inplace"]} if "inplace" in described else {}
+        impls = {"reference": {"call": reference, "check": _is_the_reference, **writes}}
     name, rivals = _name_of(described), dict(impls or {})
     name = f"{name}_tuned" if name in rivals else name
     keys |= {"impl": [name], "budget": str(budget)}
@@ -53,7 +59,13 @@ def tune(
         {**rivals, name: described}, args, keys, isolate, out, 1, dump_code, None, "runner.tune"
     )
     assert isinstance(swept.session, TuningSession)
-    return TuneResult(swept.rows, swept.cases, swept.session.tracebacks, swept.session.records)
+    result = TuneResult(swept.rows, swept.cases, swept.session.tracebacks, swept.session.records)
+    stored = (pair for entry in result.entries for pair in entry["params"].items()) if out else ()
+    for param in {param for param, value in stored if json.loads(json.dumps(value, default=str)) != value}:
+        logging.getLogger(__name__).warning(
+            f"tuned.json holds `{param}` as a text or a list, which is all that JSON has for its value"
+        )
+    return result
 
 
 def _name_of(described: Mapping[str, Any]) -> str:

@@ -15,7 +15,7 @@ from runner.core.rows import Row, compact, key_of
 from runner.report import history, markdown, terminal, text, tuning
 from runner.report.grid import Grid
 from runner.report.selection import as_grid
-from runner.results import csv_file, query
+from runner.results import csv_file, query, tuned
 from runner.results.runs import Results, read
 from runner.results.store import HISTORY, REPORT, Run
 from runner.system.collector import without_collecting
@@ -60,12 +60,21 @@ def main(argv: list[str]) -> int:
         _print([as_grid(selection)], (), request.format)
     elif runs[1:]:
         _print(history.tables(rows, runs), history.LEGEND, request.format)
-    elif request.format == "markdown":
-        print("\n\n".join([*markdown.of_run(rows), *map(markdown.of_grid, tuning.tables(runs[0].winners))]))
+    else:
+        _print_run(rows, runs[0], request)
+    return 0
+
+
+def _print_run(rows: list[Row], results: Results, request: argparse.Namespace) -> None:
+    winners, searches = results.winners, results.searches
+    if request.where:
+        winners = tuned.of_rows(winners, rows)
+        searches = {key: searches[key] for key in map(tuned.search_of, winners) if key in searches}
+    if request.format == "markdown":
+        print("\n\n".join([*markdown.of_run(rows), *map(markdown.of_grid, tuning.tables(winners))]))
     else:
         terminal.show(rows, console := terminal.console(sys.stdout))
-        terminal.show_tuning(runs[0].winners, runs[0].searches, console)
-    return 0
+        terminal.show_tuning(winners, searches, console)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

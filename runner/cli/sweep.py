@@ -77,6 +77,8 @@ def finish(run: Run, sweep: Sweep, as_json: bool = False) -> int:
     statuses = {row["status"] for row in results.rows}
     if statuses <= {"skipped"}:
         raise UsageError("nothing was measured: every impl was skipped")
+    if is_tuning and not results.winners and statuses <= set(NOT_FAILED):
+        raise UsageError("nothing was tuned: each impl with `params` was skipped, as its row says")
     won = {(case_of(one), one["impl"]) for one in results.winners}  # whose other configs may fail
     failed = any(
         row["status"] not in NOT_FAILED and (case_of(row), row["impl"]) not in won for row in results.rows

@@ -13,6 +13,7 @@ from runner.config.schema import as_list, check_keys
 from runner.core import expressions
 
 CODE_KEYS = ("call", "setup", "source")  # an impl has one of them
+MOST_VALUES = 100_000
 _PATH = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)+")
 
 
@@ -54,6 +55,17 @@ def expression(given: Any) -> Any:
 
 def _constraint(given: Any) -> Any:
     return given if callable(given) else str(expression(given))
+
+
+def _values(given: Any) -> Any:
+    """YAML reads `range(1, 9)` and `1,2,4` as texts."""
+    if isinstance(given, str) and (bounds := re.fullmatch(r"range\((-?\d+(, *-?\d+){0,2})\)", given)):
+        if len(values := range(*map(int, bounds[1].split(",")))) > MOST_VALUES:
+            raise ValueError(f"a range may have {MOST_VALUES:,} values, and this has {len(values):,}")
+        return list(values)
+    if isinstance(given, str) and re.fullmatch(r"\d+(, *\d+)+", given):
+        raise ValueError(f"write its values in brackets, as in [{given}]")
+    return as_list(given)
 
 
 def _distinct(values: list[Any]) -> list[Any]:
@@ -140,7 +152,7 @@ class ImplKeys(SourceKeys, total=False):
     setup: _Function
     source: Annotated[str, BeforeValidator(lambda it: os.fspath(it) if isinstance(it, os.PathLike) else it)]
     kwargs: dict[str, Any]
-    params: dict[str, Annotated[list[Any], _Listed, AfterValidator(_distinct)]]
+    params: dict[str, Annotated[list[Any], BeforeValidator(_values), AfterValidator(_distinct)]]
     where: Annotated[tuple[Annotated[Any, PlainValidator(_constraint)], ...], _Listed]
     compile: Annotated[
         dict[str, Any] | None, BeforeValidator(lambda on: {} if on is True else None if on is False else on)

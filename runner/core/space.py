@@ -46,17 +46,25 @@ class Space:
         return all(_holds(one, {**shape, **config}) for one in self.where)
 
     def points(
-        self, shape: Mapping[str, Any], shuffled: random.Random | None = None, patience: int = MOST_DEAD_ENDS
+        self,
+        shape: Mapping[str, Any],
+        shuffled: random.Random | None = None,
+        patience: int = MOST_DEAD_ENDS,
+        barren: set[Point] | None = None,
     ) -> Iterator[Point]:
-        """The allowed ones, lazily. A constraint cuts a branch off as soon as its params have values."""
-        names, dead_ends = list(self.params), 0
+        """The allowed ones, lazily. A constraint cuts a branch off as soon as its params have values.
+
+        Walks that share `barren` never search again a branch that one of them has found empty.
+        """
+        names, dead_ends, found = list(self.params), 0, 0
+        barren = set() if barren is None else barren
         due: list[list[Constraint]] = [[] for _ in range(len(names) + 1)]
         for one in self.where:
             needed = names if _takes_all(one) else _names_in(one).intersection(names)
             due[max((names.index(name) + 1 for name in needed), default=0)].append(one)
 
         def below(point: Point) -> Iterator[Point]:
-            nonlocal dead_ends
+            nonlocal dead_ends, found
             known = {**shape, **self.config(point)}
             if not all(_holds(one, known) for one in due[len(point)]):
                 if (dead_ends := dead_ends + 1) > patience:
@@ -65,13 +73,15 @@ class Space:
                         "put the params that it names first, or give them fewer values"
                     )
             elif len(point) == len(names):
-                dead_ends = 0
+                dead_ends, found = 0, found + 1
                 yield point
-            else:
-                count = len(self.params[names[len(point)]])
+            elif point not in barren:
+                count, before = len(self.params[names[len(point)]]), found
                 start = shuffled.randrange(count) if shuffled else 0
                 for step in range(count):
                     yield from below((*point, (start + step) % count))
+                if found == before:
+                    barren.add(point)
 
         return below(())
 

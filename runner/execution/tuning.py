@@ -8,11 +8,12 @@ from typing import Any
 from runner.core.case import Case, Impl
 from runner.core.outcome import Failure, Tried
 from runner.core.rows import Row
+from runner.core.space import Config
 from runner.execution.protocol import TRYOUT, WorkerLost
 from runner.execution.session import Session
 from runner.execution.tryouts import Hopeless, Tryouts
 from runner.results import tuned
-from runner.results.tuned import TRIES, WINNERS, Record
+from runner.results.tuned import TRIES, TUNED, WINNERS, Record
 from runner.tuning.contest import Contest
 
 
@@ -27,10 +28,15 @@ class TuningSession(Session):
         """If the checks refuse all of an impl's finalists, the next best meet. Only that is stored."""
         self._ready(case)
         contests = {
-            index: self._searched(case, index)
+            index: self._contest(case, index)
             for index, impl in enumerate(case.impls)
             if impl.is_tuned and not self._unmet_need(case, impl)
         }
+        for index, contest in contests.items():
+            if case.impls[index].name == case.baseline:
+                case = _judged_by(case, contest.default)
+        for index, contest in contests.items():
+            self._hold(contest, case, index)
         while True:
             final, known = _final(case, contests)
             made, finished = self._measured(final, known)
@@ -42,13 +48,17 @@ class TuningSession(Session):
                 break
         for entry in filter(None, entries.values()):
             self._store(WINNERS, entry)
+            if self.run:  # so that a run that is killed has it too
+                self.run.write(TUNED, tuned.as_text(self.records[WINNERS]))
         return self._keep(case, made, finished)
 
-    def _searched(self, case: Case, index: int) -> Contest:
+    def _contest(self, case: Case, index: int) -> Contest:
         defaults = {}
         with contextlib.suppress(WorkerLost):  # a try will say so
             defaults = self.executor.ask(f"{TRYOUT}.defaults", case, index)
-        contest = Contest(case, case.impls[index], defaults, self.records[TRIES], self.records[WINNERS])
+        return Contest(case, case.impls[index], defaults, self.records[TRIES], self.records[WINNERS])
+
+    def _hold(self, contest: Contest, case: Case, index: int) -> None:
         tryouts = Tryouts(self.executor, case, index, self._observers, lambda mark: self._take([mark]))
         tryouts.best_s, tryouts.best_call_s = contest.least("time_us") / 1e6, contest.least("call_us") / 1e6
         try:
@@ -58,7 +68,6 @@ class TuningSession(Session):
         except BaseException:
             tryouts.stop()
             raise
-        return contest
 
     def _search(self, contest: Contest, tryouts: Tryouts) -> None:
         last = time.monotonic()
@@ -79,6 +88,16 @@ class TuningSession(Session):
 
 def session_kind(is_tuning: bool) -> type[Session]:
     return TuningSession if is_tuning else Session
+
+
+def _judged_by(case: Case, default: Config) -> Case:
+    """A baseline that stands in for a reference does so with its default, which its author has tried."""
+    old = next((impl.reference for impl in case.impls if impl.reference.is_baseline), None)
+    if old is None:
+        return case
+    new = dataclasses.replace(old, params=default)
+    impls = (dataclasses.replace(one, reference=new) if one.reference is old else one for one in case.impls)
+    return dataclasses.replace(case, impls=tuple(impls))
 
 
 def _figures(outcome: Tried | Failure) -> Record:

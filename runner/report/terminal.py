@@ -54,7 +54,7 @@ def show(rows: list[Row], console: Console) -> None:
 
 
 def show_tuning(entries: list[Record], searches: dict[str, list[Record]], console: Console) -> None:
-    for line in tuning.failures(searches):
+    for line in (*tuning.failures(searches), *tuning.unfinished(entries, searches)):
         console.print(Text(printable(line), "yellow"), soft_wrap=True)
     if entries:
         console.print()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from runner.core.rows import compact, grouped
 from runner.report.grid import Cell, Grid
 from runner.report.text import counted, describe_cases, duration, times_as_fast
-from runner.results.tuned import Record
+from runner.results.tuned import Record, search_of
 
 
 def tables(entries: Sequence[Record]) -> Iterator[Grid]:
@@ -35,6 +35,18 @@ def failures(searches: dict[str, list[Record]]) -> Iterator[str]:
     for (impl, status), (first, *_) in grouped(failed, lambda one: (one["impl"], one["status"])).items():
         count = counted(counts[impl, status], "try").replace("trys", "tries")
         yield f"{status}: {count} of {impl}, such as {spelt(first['params'])}: {first['reason']}"
+
+
+def unfinished(entries: Sequence[Record], searches: dict[str, list[Record]]) -> Iterator[str]:
+    """A line for each search that has a leader and no winner."""
+    ended = set(map(search_of, entries))
+    for search, tries in searches.items():
+        if search not in ended and (timed := [one for one in tries if one["status"] == "ok"]):
+            best = min(timed, key=lambda one: one["time_us"])
+            yield (
+                f"unfinished: {best['impl']} on {describe_cases([best])[0]} is at try {len(tries)}; "
+                f"{spelt(best['params'])} leads with {duration(best['time_us'])}, which is not confirmed"
+            )
 
 
 def spelt(config: Record) -> str:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from runner.core.rows import as_json
+from runner.core.rows import Row, as_json, case_of
 from runner.results import store
 from runner.results.store import TRIES, TUNED, WINNERS, Run
 
@@ -20,8 +20,9 @@ _OF_A_SEARCH = ("op", "variant", "impl", "shape", "dtype", "device", "settings")
 
 def append(run: Run, name: str, record: Record) -> None:
     with store.writing(run.folder / name), (run.folder / name).open("a+b") as file:
-        is_cut = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write(b"\n" * bool(is_cut) + json.dumps(record, default=str).encode() + b"\n")
+        if file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n":  # it was cut short
+            file.truncate(os.pread(file.fileno(), file.tell(), 0).rfind(b"\n") + 1)
+        file.write(json.dumps(record, default=str).encode() + b"\n")
 
 
 def read(run: Run, name: str) -> list[Record]:
@@ -53,6 +54,12 @@ def searches(tries: Iterable[Record]) -> dict[str, list[Record]]:
     for one in tries:
         found.setdefault(search_of(one), {})[as_json(one["params"])] = one
     return {search: list(its.values()) for search, its in found.items()}
+
+
+def of_rows(records: Iterable[Record], rows: Iterable[Row]) -> list[Record]:
+    """Those of the searches that have some of these rows."""
+    shown = {(case_of(row), row["impl"]) for row in rows}
+    return [one for one in records if (case_of(one), one["impl"]) in shown]
 
 
 def as_text(winners: Iterable[Record]) -> str:

@@ -1,6 +1,7 @@
 """Chooses which config to try next: Optuna's TPE, over the position of each value in its list."""
 
 import contextlib
+import functools
 import itertools
 import math
 import random
@@ -40,9 +41,10 @@ class Search:
         self._asked: set[Point] = set()
         self._study: Any = None
         self._told = 0  # how many of the costs the study has
-        listed, self.is_whole = list(itertools.islice(space.points(shape), 1)), False
+        self._walk = functools.partial(space.points, shape, barren=set())
+        listed, self.is_whole = list(itertools.islice(self._walk(), 1)), False
         with contextlib.suppress(TooConstrained):
-            listed = list(itertools.islice(space.points(shape), (most := tries or MOST_LISTED) + 1))
+            listed = list(itertools.islice(self._walk(), (most := tries or MOST_LISTED) + 1))
             self.is_whole = len(listed) <= most
         self._first += listed * self.is_whole
 
@@ -86,9 +88,9 @@ class Search:
                 near[axis] = min(max(near[axis] + self._random.choice((-1, 1)), 0), sizes[axis] - 1)
             yield tuple(near)
         with contextlib.suppress(TooConstrained):
-            yield from self._space.points(self._shape, self._random)
+            yield from self._walk(self._random)
         with contextlib.suppress(TooConstrained):
-            yield from self._space.points(self._shape)
+            yield from self._walk()
 
     def _proposal(self) -> Point:
         import optuna  # it takes a third of a second, and a small space does without it

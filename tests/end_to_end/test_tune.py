@@ -99,7 +99,7 @@ def test_a_killed_search_shows_its_best_keeps_its_tries_and_goes_on(tmp_path):
     write(tmp_path, {"risky.py": code, "go": ""})
     assert opsweep(tmp_path, "resume", "run").code == 0
     lines = (tmp_path / "run" / "tries.jsonl").read_text().splitlines()
-    assert [json.loads(line)["params"]["kind"] for line in lines[:2] + lines[3:]] == [
+    assert [json.loads(line)["params"]["kind"] for line in lines] == [
         "slow",
         "fast",
         "hangs",

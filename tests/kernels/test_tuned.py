@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
@@ -34,6 +35,11 @@ def test_the_nearest_shape_is_by_ratio_for_this_hardware_and_dtype(tmp_path):
     assert table.nearest(CPU, torch.float32, n=5) is table.nearest("cpu", torch.float32, n=5)
 
 
+def test_numpy_sizes_a_folder_and_a_device_that_is_absent_are_taken(tmp_path):
+    table = Tuned(saved(tmp_path, {"shape": {"n": 100}}).parent)
+    assert (chosen(table, n=np.int64(90)), table.nearest("cuda", torch.float32, n=100)) == (0, None)
+
+
 def test_words_must_match_and_sizes_may_be_held_exact_or_near(tmp_path):
     shapes = [{"layout": layout, "size": [64, 64], "filter": 3} for layout in ("NCHW", "NHWC")]
     table = Tuned(saved(tmp_path, *({"shape": one} for one in shapes)), exact=["filter"], within=2)
@@ -53,6 +59,10 @@ def test_a_mistake_is_named(tmp_path):
         Tuned(file)
     with pytest.raises(ValueError, match="no entry has the shape field 'm'; they have n"):
         chosen(Tuned(file, impl="other"), m=1)
+    with pytest.raises(ValueError, match="no entry has the shape field 'nn'"):
+        Tuned(file, impl="other", exact="nn")
+    with pytest.raises(TypeError, match="not 'float'"):
+        chosen(Tuned(file, impl="other"), "float", n=1)
     for text, said in (("[]", "is no tuned.json"), ('{"format_version": 2, "entries": []}', "has format 2")):
         file.write_text(text)
         with pytest.raises(ValueError, match=said):

@@ -65,6 +65,17 @@ def test_a_space_of_a_billion_configs_is_never_listed(params, where):
     assert all(eval(one, {}, config) for one in where for config in tried)
 
 
+def test_a_branch_that_where_leaves_empty_is_searched_once():
+    calls = []
+
+    def where(a, b, c):
+        calls.append(1)
+        return a * b * c == 64
+
+    runner.search(dict.fromkeys("abc", range(1, 33)), lambda a, b, c: a + b + c, where=where, budget=20)
+    assert len(calls) < 1.5 * 32**3
+
+
 def test_a_seed_repeats_its_search():
     runs = [
         searched({"a": range(99), "b": range(99)}, lambda a, b: a * b, budget=15, seed=n)[1]

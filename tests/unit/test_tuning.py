@@ -84,6 +84,35 @@ def test_a_default_outside_the_space_is_timed_and_does_not_win():
     assert (result.best, result.entries[0]["gain_over_default"] < 1) == ({"ms": 3}, True)
 
 
+def test_with_no_reference_the_default_judges_and_not_the_first_config():
+    result = tune(lambda x, n=2: x * 2 if n == 2 else x * 3, params={"n": [1, 2, 3]}, reference=None)
+    assert result.best == {"n": 2}
+    assert "the reference is tuned n=2" in result.tries["reason"][1]
+
+
+def test_a_default_in_kwargs_and_inplace_in_the_impl_suit_the_reference_too():
+    def kernel(x, by, ms):
+        return waits(x, ms) * 0 + x.mul_(by)
+
+    impl, keys = {"call": kernel, "inplace": [0]}, {"kwargs": {"by": 2, "ms": 9}, "params": {"ms": [0, 9]}}
+    result = tune(impl, reference=lambda x, by: x.mul_(by), **keys).assert_ok()
+    assert (result.best, result.entries[0]["default"]) == ({"ms": 0}, {"ms": 9})
+
+
+def test_a_value_that_json_lacks_is_named_when_it_is_stored(tmp_path, said):
+    tune(lambda x, via: x.to(via).sin().float(), params={"via": [torch.float64]}, out=tmp_path / "run")
+    assert "tuned.json holds `via` as a text" in said[0]
+
+
+def test_a_report_and_its_page_show_the_winners_of_the_rows_that_are_chosen(tmp_path):
+    folder = tuned(tmp_path, "impl=mine", "budget=3", "shape.n=8,9", "op.impls.mine.params.a='range(2)'").run
+    out = opsweep(tmp_path, "report", folder, "--where", "shape.n=9", "--html", "page.html").out
+    assert ("Tuned mine" in out, "n=8" in out) == (True, False)
+    assert "tuned mine over torch" in (tmp_path / "page.html").read_text()
+    (folder / "winners.jsonl").unlink()
+    assert "is at try 3; a=0 b=" in opsweep(tmp_path, "report", folder).out
+
+
 def test_a_slow_config_is_called_twice():
     calls = Counter()
     tune(lambda x, ms: calls.update([ms]) or waits(x, ms), params={"ms": [0, 60, 70]})
@@ -203,6 +232,7 @@ def test_a_huge_space_that_is_not_asked_for_does_no_harm(run):
         (["impl=torch"], ["nothing to tune", "mine, unused"]),
         (["budget=soon"], ["budget must be", "soon"]),
         (["budget=10,20"], ["budget must be"]),
+        (["op.impls.mine.params.a='1,2'"], ["params.a", "[1,2]"]),
         (["repeats=2"], ["no repeats"]),
         (["op.impls.mine.where=['aa < 2']"], ["waits.yaml", "'aa'", "did you mean 'a'"]),
         (["+op.impls.unused.grid=[1]"], ["`grid` goes with `source`"]),
@@ -210,6 +240,11 @@ def test_a_huge_space_that_is_not_asked_for_does_no_harm(run):
 )
 def test_a_mistake_is_named(tmp_path, words, said):
     tuned(tmp_path, *words).assert_refused(*said)
+
+
+def test_a_command_that_tuned_nothing_fails(tmp_path):
+    outcome = tuned(tmp_path, "impl=mine", "shape.n=0")
+    assert (outcome.code, "nothing was tuned" in outcome.err) == (2, True)
 
 
 def test_a_budget_needs_the_command(run):

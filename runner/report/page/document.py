@@ -18,6 +18,7 @@ from runner.report.grid import Cell, Grid
 from runner.report.page import bars, canvas, plots, searches, summary
 from runner.report.page.chart import Chart, colours
 from runner.report.text import counted, describe_cases, with_case_names
+from runner.results import tuned
 from runner.results.runs import Results
 
 MOST_DRAWN = 24  # sections with charts, of which each takes a fifth of a second
@@ -40,11 +41,11 @@ def of_run(rows: list[Row], results: Results, conditions: Sequence[str] = ()) ->
     record, numbers = results.record, footnotes.numbers(rows)
     groups = list(grouped(rows, lambda row: (row["op"], row["device"], row["hardware"])).values())
     several = len({row["machine"] for row in rows}) > 1
-    sections, is_whole = [], not conditions
+    sections, winners = [], tuned.of_rows(results.winners, rows)
     for its in groups:
         main = list(times.grids(its, numbers))
         tables = [
-            *tuning.tables([one for one in results.winners if is_whole and _is_of(one, its[0])]),
+            *tuning.tables(tuned.of_rows(winners, its)),
             *(map(_with_machines, main) if several else main),
             *(replace(grid, title="Further figures") for grid in extras.figure_tables(its)),
             *extras.matrices(its),
@@ -66,7 +67,7 @@ def of_run(rows: list[Row], results: Results, conditions: Sequence[str] = ()) ->
             }
             if not any(section.left.values()):
                 section.left = {"size": section.right.pop("size")}
-            tried = [tries for tries in results.searches.values() if is_whole and _is_of(tries[0], its[0])]
+            tried = [tries for tries in results.searches.values() if tuned.of_rows(tries[:1], its)]
             for impl, some in grouped(tried, lambda tries: tries[0]["impl"]).items():
                 section.left = {f"tries of {impl}": searches.progress(some)} | section.left
                 section.right = {f"parameters of {impl}": searches.parameters(some)} | section.right
@@ -81,7 +82,7 @@ def of_run(rows: list[Row], results: Results, conditions: Sequence[str] = ()) ->
         machine_count=len({row["machine"] for row in rows}),
         date=record.get("started", "")[:16].replace("T", " "),
         command=summary.command(record),
-        tiles=summary.tiles(rows, record),
+        tiles=summary.tiles(rows, record, winners),
         overview=overview,
         sections=sections,
         failures=_failures(rows),
@@ -129,10 +130,6 @@ def _section(rows: list[Row], tables: list[Grid]) -> Section:
     heading = describe_cases(cases)[0]
     tables = [replace(grid, title="") if grid.title == heading else grid for grid in tables]
     return Section(op, device, hardware, shared, tables)
-
-
-def _is_of(record: Row, row: Row) -> bool:
-    return all(record.get(name, row[name]) == row[name] for name in ("op", "device", "hardware"))
 
 
 def _with_machines(grid: Grid) -> Grid:

@@ -3,12 +3,14 @@
 import shlex
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from runner.core.rows import NOT_FAILED, Row, case_of, grouped
 from runner.report.grid import Cell, Grid
 from runner.report.text import counted, duration, significant, size, times_as_fast
+from runner.results.tuned import Record
 
 MOST_STANDINGS = 2
 
@@ -73,11 +75,18 @@ def ceilings(rows: list[Row], record: dict[str, Any]) -> list[Ceilings]:
     return [_ceilings(one) for one in found.values() if one.get("copy_gb_per_s")]
 
 
-def tiles(rows: list[Row], record: dict[str, Any]) -> list[Tile]:
+def tiles(rows: list[Row], record: dict[str, Any], winners: Sequence[Record] = ()) -> list[Tile]:
+    """A search's rows are its finalists, so its winners stand for them."""
     found = []
+    for (impl, rival), gains in _gains(winners).items():
+        detail = f"geomean of {len(gains):,} cases" if gains[1:] else "1 case"
+        found.append(
+            Tile(f"tuned {impl} over {rival}", times_as_fast(statistics.geometric_mean(gains)), detail)
+        )
+    del found[MOST_STANDINGS:]
     several = len({row["device"] for row in rows}) > 1
     for one in sorted(standings(rows), key=lambda one: (-one.wins, -len(one.rows), -one.mean))[
-        :MOST_STANDINGS
+        : 0 if found else MOST_STANDINGS
     ]:
         label = f"{one.label} over {one.baseline}" + f", {one.device}" * several
         detail = f"geomean of {len(one.rows):,} cases" if one.rows[1:] else "1 case"
@@ -102,6 +111,16 @@ def tiles(rows: list[Row], record: dict[str, Any]) -> list[Tile]:
         *found,
         Tile("checked and timed", counted(statuses["ok"], "row"), detail, "passed" * bool(statuses["ok"])),
     ]
+
+
+def _gains(winners: Sequence[Record]) -> dict[tuple[str, str], list[float]]:
+    found: dict[tuple[str, str], list[float]] = {}
+    for one in winners:
+        baseline = (one["baseline"] or one["impl"]).partition(" ")[0]
+        for rival, gain in ((baseline, one["gain_over_baseline"]), ("its default", one["gain_over_default"])):
+            if gain and rival != one["impl"]:
+                found.setdefault((one["impl"], rival), []).append(gain)
+    return found
 
 
 def command(record: dict[str, Any]) -> str:

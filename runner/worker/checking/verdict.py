@@ -213,7 +213,13 @@ class _Comparison:
         atol = TF32_RTOL * self._expected.scales.get(name, 0)
         if may_be_tf32 and not closeness.errors_of(got, want, TF32_RTOL, atol).beyond:
             return f"; if it is meant to use TF32, give it `rtol: {TF32_RTOL}`"
-        if self._reference.call.is_baseline and self._impl.call.function == self._reference.call.function:
+        stand_in, own = self._reference.call, self._impl.call
+        if stand_in.is_baseline and (own.function, own.source) == (stand_in.function, stand_in.source):
+            if own.params.keys() == stand_in.params.keys() and repr(own.params) != repr(stand_in.params):
+                label = self._impl.at(stand_in.params).label
+                return (
+                    f"; the reference is {label}, which may be the one that is wrong, so give a `reference`"
+                )
             return "; the baseline differs from itself, so give the op a tolerance or a `check`"
         return ""
 
