@@ -76,6 +76,12 @@ def has_avx512() -> bool:
     return cpu_has(cpu_target.target_context, "avx512f")
 
 
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    """Whether the CPU has instructions for that, without which torch is far faster in float32."""
+    return cpu_has(cpu_target.target_context, "avx512bf16")
+
+
 class _ThreadPool:
     def __init__(self) -> None:
         # Starting Numba's OpenMP layer resets the thread count, which it shares with torch.

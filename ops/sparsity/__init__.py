@@ -2,18 +2,17 @@
 
 from ops.sparsity import operations, registered  # noqa: F401
 from ops.sparsity.api import sparse24_largest_mask_2d, sparsify24, sparsify24_like, sparsify24_ste
-from ops.sparsity.linear.api import (
+from ops.sparsity.linear.api import apply_fake_sparsity, prune_blocks_, register_sparsify_handler, sparsify_
+from ops.sparsity.linear.configs import (
     BlockSparseWeightConfig,
     Int4SemiSparseConfig,
     Int8SemiSparseConfig,
     SemiSparseWeightConfig,
-    apply_fake_sparsity,
     block_sparse_weight,
-    prune_blocks_,
-    register_sparsify_handler,
     semi_sparse_weight,
-    sparsify_,
 )
+from ops.sparsity.linear.files import load_, save
+from ops.sparsity.linear.layers import summary
 from ops.sparsity.linear.weight import SparseWeight
 from ops.sparsity.tensor import Sparse24Tensor
 
@@ -26,12 +25,15 @@ __all__ = [
     "SparseWeight",
     "apply_fake_sparsity",
     "block_sparse_weight",
+    "load_",
     "prune_blocks_",
     "register_sparsify_handler",
+    "save",
     "semi_sparse_weight",
     "sparse24_largest_mask_2d",
     "sparsify24",
     "sparsify24_like",
     "sparsify24_ste",
     "sparsify_",
+    "summary",
 ]

@@ -19,6 +19,7 @@ from ops.backend.codegen.floats import on_cuda, real_function
 from ops.backend.codegen.loops import prefetch_at
 from ops.backend.codegen.raw import joined, lanes_of, load_global, store_global
 from ops.backend.codegen.vectors import decoded, encoded
+from ops.backend.layout import FLOAT16_BITS
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
@@ -155,6 +156,20 @@ class Reals:
 
         return self._each(greater, floor)
 
+    def __mul__(self, other: "Reals") -> "Reals":
+        return self._each(self.builder.fmul, other)
+
+    def bits(self) -> "Integers":
+        """On the CPU alone, and of float32."""
+        [value] = self.parts
+        return Integers(self.builder, self.builder.bitcast(value, ir.VectorType(_I32, value.type.count)))
+
+    def total(self) -> "Reals":
+        """On the CPU alone: the sum of its lanes, in one."""
+        if (half := self.parts[0].type.count // 2) == 0:
+            return self
+        return self.picked(range(half))._each(self.builder.fadd, self.picked(range(half, 2 * half))).total()
+
     def materialize(self) -> None:
         """On the CPU alone: computes it by here, and lets no read move across this point."""
         builder, [value] = self.builder, self.parts
@@ -172,6 +187,66 @@ class Reals:
 
     def _of(self, lanes: Sequence[Any]) -> "Reals":
         return Reals(self.builder, lanes if on_cuda(self.builder) else [joined(self.builder, lanes)])
+
+
+@dataclass(frozen=True)
+class Integers:
+    """On the CPU alone: lanes of int32."""
+
+    builder: Any
+    value: Any
+
+    @staticmethod
+    def join(pieces: Sequence["Integers"]) -> "Integers":
+        """One piece, or two of one length."""
+        builder, count = pieces[0].builder, len(pieces) * pieces[0].value.type.count
+        lanes = ir.VectorType(_I32, count)(list(range(count)))
+        return Integers(builder, builder.shuffle_vector(pieces[0].value, pieces[-1].value, lanes))
+
+    def __and__(self, other: "Integers | int") -> "Integers":
+        return self._with(self.builder.and_, other)
+
+    def __or__(self, other: "Integers") -> "Integers":
+        return self._with(self.builder.or_, other)
+
+    def __add__(self, other: int) -> "Integers":
+        return self._with(self.builder.add, other)
+
+    def __lshift__(self, count: int) -> "Integers":
+        return self._with(self.builder.shl, count)
+
+    def __rshift__(self, count: int) -> "Integers":
+        return self._with(self.builder.lshr, count)
+
+    def top(self, bits: int) -> "Integers":
+        """So many of its highest bits, as a signed number."""
+        return self._with(self.builder.ashr, 32 - bits)
+
+    def choose(self, if_negative: Reals, otherwise: Reals) -> Reals:
+        is_negative = self.builder.icmp_signed("<", self.value, self.value.type(0))
+        return Reals(self.builder, [self.builder.select(is_negative, *if_negative.parts, *otherwise.parts)])
+
+    def reals(self) -> Reals:
+        return Reals(self.builder, [self.builder.sitofp(self.value, self._floats)])
+
+    def as_reals(self) -> Reals:
+        """With these bits."""
+        return Reals(self.builder, [self.builder.bitcast(self.value, self._floats)])
+
+    def halves(self, context: Any) -> Reals:
+        """The two float16 of each lane."""
+        return Reals(
+            self.builder,
+            [decoded(context, self.builder, FLOAT16_BITS, self.value, 2 * self.value.type.count)],
+        )
+
+    @property
+    def _floats(self) -> Any:
+        return ir.VectorType(ir.FloatType(), self.value.type.count)
+
+    def _with(self, operation: Callable[[Any, Any], Any], other: "Integers | int") -> "Integers":
+        value = other.value if isinstance(other, Integers) else self.value.type(other)
+        return Integers(self.builder, operation(self.value, value))
 
 
 @dataclass(frozen=True)
@@ -225,6 +300,20 @@ class Memory:
     def integer(self) -> Scalar:
         """Reads one element of a pointer to int64."""
         return Scalar(self.builder, self.builder.load(self.address))
+
+    def integers(self, count: int, bits: int, order: Sequence[int] = ()) -> Integers:
+        """On the CPU alone: so many unsigned numbers of so many bits, in this order if one is given."""
+        builder, lanes = self.builder, ir.VectorType(_I32, count)
+        raw = builder.load(
+            builder.bitcast(self.address, ir.VectorType(ir.IntType(bits), count).as_pointer()), align=1
+        )
+        raw = builder.shuffle_vector(raw, raw, lanes(list(order))) if order else raw
+        return Integers(builder, builder.zext(raw, lanes))
+
+    def write_integers(self, words: Integers) -> None:
+        self.builder.store(
+            words.value, self.builder.bitcast(self.address, words.value.type.as_pointer()), align=1
+        )
 
     def prefetch(self) -> None:
         """On the CPU alone. The address need not be valid."""

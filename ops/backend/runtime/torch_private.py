@@ -14,11 +14,15 @@ from typing import Any, Self, TypeAlias, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 from torch.utils.module_tracker import ModuleTracker
 
 Allocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 # For each tensor, its sizes. None admits any size.
 Sizes: TypeAlias = Sequence[Sequence[int | None]]
+
+tree_flatten, tree_leaves, tree_map = _pytree.tree_flatten, _pytree.tree_leaves, _pytree.tree_map
+tree_unflatten = _pytree.tree_unflatten
 
 # The autograd node that stores a leaf's gradient.
 ACCUMULATE_GRAD = "torch::autograd::AccumulateGrad"

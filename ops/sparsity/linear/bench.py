@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ops.backend.case import Case, skip_without_compiler
 from ops.backend.runtime.checks import kernels_for
 from ops.backend.runtime.tma_tiles import is_hopper
-from ops.sparsity.linear import api, formats, reference, tiling
+from ops.sparsity.linear import api, configs, formats, reference, tiling
 from ops.sparsity.linear.weight import SparseWeight
 
 
@@ -40,10 +40,10 @@ def layer_of(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 def config_of(case: Case) -> object:
     if case.variant == "block":
-        return api.BlockSparseWeightConfig(case.shape["blocksize"])
+        return configs.BlockSparseWeightConfig(case.shape["blocksize"])
     if case.variant == "int4":
-        return api.Int4SemiSparseConfig(case.shape["group_size"])
-    return api.SemiSparseWeightConfig() if case.variant == "semi" else api.Int8SemiSparseConfig()
+        return configs.Int4SemiSparseConfig(case.shape["group_size"])
+    return configs.SemiSparseWeightConfig() if case.variant == "semi" else configs.Int8SemiSparseConfig()
 
 
 def dense(case: Case, x: Tensor, weight: Tensor, bias: Tensor, *unused: object) -> Callable[[], Tensor]:

@@ -1,7 +1,5 @@
 """Block-sparse weights. The parts are those of BSR, with each block transposed: values, starts, columns."""
 
-import importlib
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,6 +12,17 @@ def blocks_of(weight: Tensor, size: int) -> Tensor:
     rows, cols = weight.shape
     whole = functional.pad(weight, (0, -cols % size, 0, -rows % size))
     return whole.reshape(len(whole) // size, size, whole.shape[1] // size, size).transpose(1, 2)
+
+
+def kept(weight: Tensor, size: int, sparsity: float | None) -> Tensor:
+    """For each element, whether its block is outside that share with the least norms, or else not empty."""
+    norms = torch.linalg.vector_norm(blocks_of(weight, size), dim=(2, 3), dtype=torch.float32)
+    ranks = norms.flatten().argsort(descending=True, stable=True).argsort().view_as(norms)
+    flags: Tensor = (
+        norms != 0 if sparsity is None else ranks < norms.numel() - round(sparsity * norms.numel())
+    )
+    rows, cols = (torch.arange(side, device=weight.device) // size for side in weight.shape)
+    return flags[rows][:, cols]
 
 
 def store(weight: Tensor, size: int) -> Stored:
@@ -46,11 +55,8 @@ def dense(stored: Stored) -> Tensor:
 
 
 def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
-    if not x.is_cpu:
-        return functional.linear(x, dense(stored), bias)
-    result: Tensor = importlib.import_module("ops.sparsity.linear.cpu").block_linear(x, stored, bias)
-    return result
+    return functional.linear(x, dense(stored), bias)
 
 
-def fallback(device: torch.device, dtype: torch.dtype) -> str | None:
-    return None if device.type == "cpu" else "it falls back to making the dense weight at each call"
+def fallback(device: torch.device, dtype: torch.dtype) -> str:
+    return "it falls back to making the dense weight at each call"

@@ -24,8 +24,8 @@ class Format(NamedTuple):
     plan: Callable[[Stored], StoragePlan]
     check: Callable[[Stored], None]  # of the values that say where the others are
     dense: Callable[[Stored], Tensor]
-    linear: Callable[[Tensor, Stored, Tensor | None], Tensor]  # where the Hopper kernel cannot serve
-    fallback: Callable[[torch.device, torch.dtype], str | None]  # what it does instead of a sparse product
+    linear: Callable[[Tensor, Stored, Tensor | None], Tensor]  # where no kernel can serve
+    fallback: Callable[[torch.device, torch.dtype], str]  # what it does instead of a sparse product
     parts: tuple[str, ...]
 
 
@@ -81,7 +81,7 @@ def fallback(stored: Stored) -> str | None:
     if _has_kernel(device, *stored[:4]):
         return None
     instead = FORMATS[stored.kind].fallback(device, stored.dtype)
-    if not instead or device.type != "cuda":
+    if device.type != "cuda":
         return instead
     return f"{instead}, since the kernel needs {_unmet_need(device, *stored[:4])}"
 
@@ -89,6 +89,8 @@ def fallback(stored: Stored) -> str | None:
 def _unmet_need(
     device: torch.device, kind: str, shape: tuple[int, int], dtype: torch.dtype, size: int
 ) -> str | None:
+    if device.type == "cpu" and all(shape):
+        return None
     sizes = (
         "blocks of 16, 32 or a multiple of 64"
         if kind == "block"

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ops.backend.runtime.torch_private import TO_COPY, count_dispatch_modes, in_forward_ad, is_jit_tracing
-from ops.sparsity.linear import formats
+from ops.sparsity.linear import formats, walk
 from ops.sparsity.linear.formats import FORMATS, QUANTIZED
 from ops.sparsity.linear.registered import sparse_linear
 from ops.sparsity.linear.weight import FUNCTIONS, OPERATORS, SparseWeight, check_sizes
@@ -22,17 +22,30 @@ _PLAIN = Tensor, torch.nn.Parameter, type(None)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not isinstance(weight, SparseWeight):
+    if not isinstance(weight, SparseWeight) or weight.is_transposed:
         raise NotImplementedError("a converted weight serves only as `linear`'s weight: use its .to_dense()")
+    return _product(input, weight, bias)
+
+
+def _addmm(bias: Tensor, input: Tensor, weight: Tensor, **factors: Any) -> Tensor:
+    """As transformers' `Conv1D` calls it."""
+    if not (isinstance(weight, SparseWeight) and weight.is_transposed) or {*factors.values()} - {1}:
+        raise NotImplementedError(
+            "a converted weight serves only its own layer's product: use its .to_dense()"
+        )
+    return _product(input, weight, bias)
+
+
+def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor:
     if input.is_nested and input.layout is torch.strided:  # as nn.TransformerEncoder makes of a padded batch
         rows = input.unbind()
-        pieces = _linear(torch.cat(rows), weight, bias).split([len(one) for one in rows])
+        pieces = _product(torch.cat(rows), weight, bias).split([len(one) for one in rows])
         return torch.nested.as_nested_tensor([piece.contiguous() for piece in pieces])
     stored, device = weight.stored, input.device
     (outputs, inputs), dtype = stored.shape, stored.dtype
     if torch.is_autocast_enabled(device.type):  # the weight keeps its dtype
         with torch.autocast(device.type, enabled=False):
-            result = _linear(input.to(dtype), weight, None if bias is None else bias.to(dtype))
+            result = _product(input.to(dtype), weight, None if bias is None else bias.to(dtype))
         return result.to(torch.get_autocast_dtype(device.type))
     if input.shape[-1:] != (inputs,):
         raise ValueError(
@@ -70,8 +83,8 @@ def _can_launch(x: Tensor, bias: Tensor | None) -> bool:
 def _alias(weight: SparseWeight) -> SparseWeight:
     if torch.is_inference_mode_enabled() and not weight.is_inference():
         with torch.inference_mode(False):  # a view shares its base's version counter
-            return SparseWeight(weight.stored)
-    return SparseWeight(weight.stored)
+            return weight.like(weight.stored)
+    return weight.like(weight.stored)
 
 
 def _copy(weight: SparseWeight, dtype: Any = None, device: Any = None, **layout: Any) -> SparseWeight:
@@ -79,12 +92,12 @@ def _copy(weight: SparseWeight, dtype: Any = None, device: Any = None, **layout:
     parts = tuple(part.to(device, copy=True) for part in weight.stored.parts)
     stored = weight.stored._replace(parts=parts)
     if dtype in (None, stored.dtype):
-        return SparseWeight(stored)
+        return weight.like(stored)
     if dtype not in DTYPES:
         raise TypeError(f"a converted weight must be half, bfloat16 or float, not {dtype}")
     if (kind := FORMATS[stored.kind]) is QUANTIZED:
-        return SparseWeight(stored._replace(dtype=dtype))
-    return SparseWeight(kind.store(kind.dense(stored).to(dtype), stored.size))
+        return weight.like(stored._replace(dtype=dtype))
+    return weight.like(kind.store(kind.dense(stored).to(dtype), stored.size))
 
 
 def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -93,14 +106,14 @@ def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Te
         check_sizes(source)
         FORMATS[source.kind].check(source.stored)
     if not isinstance(target, SparseWeight):
-        return target.copy_(source.to_dense())
+        return _untied(target).copy_(source.to_dense())
     if source.shape != target.shape:
         raise ValueError(f"the weight has the shape {list(target.shape)}, not {list(source.shape)}")
-    kind = FORMATS[target.kind]
-    if isinstance(source, SparseWeight) and source.description == target.description:
+    form = (source.description, source.is_transposed) if isinstance(source, SparseWeight) else None
+    if isinstance(source, SparseWeight) and form == (target.description, target.is_transposed):
         stored = _copy(source, target.dtype, target.device).stored
     else:
-        stored = kind.store(source.to_dense().detach().to(target.device, target.dtype), target.run)
+        stored = target.stored_from(source.to_dense().detach().to(target.device, target.dtype))
     for old, new in zip(target.stored.parts, stored.parts, strict=True):
         # In place, so that graphs and aliases follow. Only the number of blocks can differ.
         if old.shape == new.shape:
@@ -110,20 +123,45 @@ def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Te
     return target
 
 
+def _untied(target: Tensor) -> Tensor:
+    """A linear layer that is loading a converted weight gets one of its own, if it shares an embedding's."""
+    model = _being_loaded()
+    sharing = walk.users(model).get(walk.memory_of(target), {}) if model is not None else {}
+    if all(map(walk.is_linear, sharing)):
+        return target
+    own = torch.nn.Parameter(torch.empty_like(target), target.requires_grad)
+    for layer in filter(walk.is_linear, sharing):
+        layer.weight = own
+    return own
+
+
+def _being_loaded() -> torch.nn.Module | None:
+    """torch tells a tensor nothing of the module that is loading it, so the stack is asked."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not torch.nn.Module.load_state_dict.__code__:
+        frame = frame.f_back
+    model: torch.nn.Module | None = frame.f_locals["self"] if frame else None
+    return model
+
+
 def _set_data(weight: SparseWeight, data: Tensor) -> None:
     """A dense tensor is converted. torch by itself would take the new dtype, and leave the old parts."""
     if not isinstance(data, SparseWeight):
         if data.ndim != 2 or data.dtype not in DTYPES:
             raise ValueError("a converted weight's data must be a matrix of half, bfloat16 or float")
-        data = SparseWeight(FORMATS[weight.kind].store(data.detach(), weight.run))
+        data = weight.like(weight.stored_from(data.detach()))
     _DATA.__set__(weight, data)
     for name in FORMATS[weight.kind].parts if data is not weight else ():
         delattr(weight, name)
-    SparseWeight.__init__(weight, data.stored)
+    SparseWeight.__init__(weight, data.stored, is_transposed=data.is_transposed)
 
 
 def _stay_frozen(weight: SparseWeight, requires_grad: bool = True) -> SparseWeight:
-    if requires_grad:
+    """`load_state_dict(assign=True)` calls this, and nothing else, before the weight is a layer's."""
+    if _being_loaded() is not None and not weight.is_meta:
+        check_sizes(weight)
+        FORMATS[weight.kind].check(weight.stored)
+    elif requires_grad:
         warnings.warn("a converted weight stays frozen: it gets no gradient", stacklevel=3)
     return weight
 
@@ -137,6 +175,7 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
 _DATA, _REQUIRES_GRAD = (inspect.getattr_static(Tensor, name) for name in ("data", "requires_grad"))
 FUNCTIONS |= {
     functional.linear: _linear,
+    torch.addmm: _addmm,
     functional.multi_head_attention_forward: _attention,
     _DATA.__set__: _set_data,
     _REQUIRES_GRAD.__set__: _stay_frozen,
@@ -149,4 +188,5 @@ OPERATORS |= {
     TO_COPY: _copy,
     aten.copy_.default: _copy_into,
     aten.linear.default: _linear,
+    aten.addmm.default: _addmm,
 }

@@ -28,15 +28,20 @@ def store(weight: Tensor, size: int) -> Stored:
     """A `size` of 0 means int8, with a scale for each row."""
     if not weight.isfinite().all():
         raise Unconvertible("its weight has a NaN or an infinity, which cannot be quantised")
-    rows, cols = weight.shape
-    signed, scales = codes.of_weight(pruned(weight), 4 if size else 8, size or max(cols, 1))
+    signed, scales = codes.of_weight(pruned(weight), 4 if size else 8, size or max(weight.shape[1], 1))
+    return of_codes(signed, scales, size, weight.dtype)
+
+
+def of_codes(signed: Tensor, scales: Tensor, size: int, dtype: torch.dtype) -> Stored:
+    """`signed` is 2:4, and both are as `codes` gives them."""
+    rows, cols = signed.shape
     values, positions = semi.split(semi.compressed(signed.half())[0])
     kept = values.to(torch.int8)
     if size:
         low, high = (kept + _ZERO).view(torch.uint8).view(-1, 2).unbind(1)
         kept = low | high << 4
     scales = functional.pad(scales, (0, 0, 0, padded(rows) - rows)).t().contiguous()
-    return Stored("int4" if size else "int8", (rows, cols), weight.dtype, size, (kept, positions, scales))
+    return Stored("int4" if size else "int8", (rows, cols), dtype, size, (kept, positions, scales))
 
 
 def plan(stored: Stored) -> StoragePlan:

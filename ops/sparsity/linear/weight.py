@@ -22,16 +22,20 @@ class SparseWeight(Tensor):
 
     kind: str
     run: int  # `Stored.size`
+    is_transposed = False  # it has a column for each output, and serves `addmm`
 
     @staticmethod
-    def __new__(cls, stored: Stored) -> "SparseWeight":
+    def __new__(cls, stored: Stored, *, is_transposed: bool = False) -> "SparseWeight":
         weight: SparseWeight = make_wrapper_subclass(
-            cls, stored.shape, dtype=stored.dtype, device=stored.parts[0].device
+            cls,
+            stored.shape[:: -1 if is_transposed else 1],
+            dtype=stored.dtype,
+            device=stored.parts[0].device,
         )
         return weight
 
-    def __init__(self, stored: Stored) -> None:
-        self.kind, self.run = stored.kind, stored.size
+    def __init__(self, stored: Stored, *, is_transposed: bool = False) -> None:
+        self.kind, self.run, self.is_transposed = stored.kind, stored.size, is_transposed
         for name, part in zip(FORMATS[stored.kind].parts, stored.parts, strict=True):
             setattr(self, name, part)
 
@@ -57,14 +61,24 @@ class SparseWeight(Tensor):
     @property
     def stored(self) -> Stored:
         (rows, cols), parts = self.shape, tuple(getattr(self, name) for name in FORMATS[self.kind].parts)
-        return Stored(self.kind, (rows, cols), self.dtype, self.run, parts)
+        return Stored(
+            self.kind, (cols, rows) if self.is_transposed else (rows, cols), self.dtype, self.run, parts
+        )
 
     @property
     def stored_bytes(self) -> int:
         return sum(part.nbytes for part in self.stored.parts)
 
     def to_dense(self) -> Tensor:  # type: ignore[override]
-        return FORMATS[self.kind].dense(self.stored)
+        dense = FORMATS[self.kind].dense(self.stored)
+        return dense.t().contiguous() if self.is_transposed else dense
+
+    def like(self, stored: Stored) -> "SparseWeight":
+        return SparseWeight(stored, is_transposed=self.is_transposed)
+
+    def stored_from(self, dense: Tensor) -> Stored:
+        """A tensor of this shape, in this form."""
+        return FORMATS[self.kind].store(dense.t().contiguous() if self.is_transposed else dense, self.run)
 
     def share_memory_(self) -> "SparseWeight":
         for part in self.stored.parts:
@@ -75,13 +89,14 @@ class SparseWeight(Tensor):
         return all(part.is_shared() for part in self.stored.parts)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return list(FORMATS[self.kind].parts), (self.kind, self.dtype, self.run)
+        return list(FORMATS[self.kind].parts), (self.kind, self.dtype, self.run, self.is_transposed)
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], rest: Any, shape: Any, strides: Any) -> "SparseWeight":
-        kind, dtype, size = rest
+        kind, dtype, size, is_transposed = rest
+        own = tuple(parts[name] for name in FORMATS[kind].parts)
         return SparseWeight(
-            Stored(kind, shape, dtype, size, tuple(parts[name] for name in FORMATS[kind].parts))
+            Stored(kind, shape[:: -1 if is_transposed else 1], dtype, size, own), is_transposed=is_transposed
         )
 
     __torch_function__ = classmethod(torch_function(FUNCTIONS))

@@ -24,14 +24,14 @@ def model(dtype=HALF, device="cpu", seed=0):
     )
 
 
-def converted(module, kind, config=None):
+def converted(module, kind, config=None, filter_fn=None):
     if kind == "semi":
-        sparsity.apply_fake_sparsity(module)
+        sparsity.apply_fake_sparsity(module, filter_fn)
     elif kind == "block":
-        sparsity.prune_blocks_(module, 0.5, (config or CONFIGS[kind]).blocksize)
+        sparsity.prune_blocks_(module, 0.5, (config or CONFIGS[kind]).blocksize, filter_fn)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "this model ")
-        return sparsity.sparsify_(module, config or CONFIGS[kind])
+        return sparsity.sparsify_(module, config or CONFIGS[kind], filter_fn)
 
 
 def with_rounded_inputs(layer):

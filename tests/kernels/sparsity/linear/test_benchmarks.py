@@ -23,7 +23,7 @@ def test_a_models_layers_are_totalled_by_their_counts(tmp_path):
     )
     assert [json.loads(shape)["layers"] for shape in rows["shape"]] == [6, 6]
     assert all(0.3 < json.loads(figures)["error"] < 0.45 for figures in rows["metrics"])
-    assert all("falls back" in notes for notes in rows["notes"])
+    assert not any("falls back" in str(notes) for notes in rows["notes"])
     variant, _, total, _ = done.stdout.splitlines()[-1].split()
     assert (variant, float(total)) == ("int4", pytest.approx(6 * rows["call_us"].sum(), abs=0.01))
 

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ops import sparsity
 from ops.backend.runtime import cusparselt
 from ops.sparsity import product
+from ops.sparsity.linear import formats
 from tests.kernels.embeddings.support import assert_same, normal
 from tests.kernels.sparsity.linear.support import CONFIGS, converted, each_kind, model, twin_of
 from tests.kernels.sparsity.support import FLOAT, HALF, assert_near
@@ -43,9 +44,10 @@ def test_a_state_with_a_part_of_the_wrong_size_is_refused(kind):
 def test_a_block_out_of_range_is_never_read(part, index, device):
     sparse, state = (converted(model(device=device), "block") for _ in range(2))
     getattr((state := state.state_dict())["0.weight"], part)[1] = index
-    with pytest.raises(RuntimeError, match="out of range"):
-        sparse.load_state_dict(state)
-    sparse.load_state_dict(through_a_file(state), assign=True)
+    for assign in (False, True):
+        with pytest.raises(RuntimeError, match="out of range"):
+            sparse.load_state_dict(state, assign=assign)
+    sparse[0].weight = nn.Parameter(through_a_file(state)["0.weight"], requires_grad=False)
     for use in (lambda: sparse(normal(5, 70, device=device)), sparse.bfloat16):
         with pytest.raises(ValueError, match="out of range"):
             use()
@@ -54,9 +56,8 @@ def test_a_block_out_of_range_is_never_read(part, index, device):
 @pytest.mark.parametrize("part", ["starts", "columns"])
 @pytest.mark.parametrize("index", [-1, 1 << 40])
 def test_the_cpu_kernel_refuses_a_block_out_of_range_that_came_from_no_file(part, index):
-    sparse, state = converted(model(), "block"), converted(model(), "block").state_dict()
-    getattr(state["0.weight"], part)[1] = index
-    sparse.load_state_dict(state, assign=True)
+    sparse = converted(model(), "block")
+    getattr(sparse[0].weight, part)[1] = index
     with pytest.raises(ValueError, match="out of range"):
         sparse(normal(5, 70))
 
@@ -158,6 +159,7 @@ def test_a_filter_can_take_attentions_output_projection(device):
 def test_the_tensor_cores_are_asked_for_the_same_product(kind, leading, monkeypatch):
     layer, x = converted(model(), kind)[0], normal(*leading, 70)
     want = layer(x)
+    monkeypatch.setattr(formats, "_has_kernel", lambda *layer: False)
     monkeypatch.setattr(cusparselt, "plan", stand_in_plan)
     monkeypatch.setattr(product, "abilities", lambda device: product.Abilities(None, True, True))
     for recording in (False, True):

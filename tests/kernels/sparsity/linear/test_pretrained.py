@@ -34,6 +34,11 @@ def test_distilbert_matches_its_pruned_dense_twin(pretrained, kind, device):
     dense = copy.deepcopy(pretrained[0]).to(device, dtype)
     sparse = converted(copy.deepcopy(dense), kind, DEFAULTS.get(kind))
     assert sum(isinstance(one, sparsity.SparseWeight) for one in sparse.parameters()) == 36
+    twin = twin_of(sparse, dense)
+    for mine, theirs in zip(sparse.modules(), twin.modules(), strict=True):
+        if isinstance(mine, torch.nn.Linear):
+            mine.register_forward_hook(lambda _, args, y, theirs=theirs: assert_near(y, theirs(*args)))
     with torch.no_grad():
-        got, want = (model(**tokens).last_hidden_state for model in (sparse, twin_of(sparse, dense)))
-    assert_near(got, want, torch.bfloat16 if kind == "int8" or dtype == HALF else FLOAT)
+        got, want = (model(**tokens).last_hidden_state for model in (sparse, twin))
+    if kind != "int8":  # where a last bit of one layer changes a whole code of the next
+        assert_near(got, want, torch.bfloat16 if dtype == HALF else FLOAT)

@@ -46,11 +46,13 @@ def test_a_layer_that_is_not_2_4_is_named_with_the_cure_and_nothing_changes():
 def test_tied_layers_stay_tied_and_a_tied_embedding_stays_dense(kind):
     first, second, embedding = nn.Linear(16, 16), nn.Linear(16, 16), nn.Embedding(16, 16)
     first.weight = second.weight = embedding.weight
-    given = converted(nn.Sequential(embedding, first, second, first).half(), kind)
+    given = nn.Sequential(embedding, first, second, first).half()
+    before = embedding.weight.detach().clone()
+    converted(given, kind, filter_fn=lambda module, name: isinstance(module, nn.Linear))
     assert isinstance(first.weight, SparseWeight)
     assert first.weight is second.weight
     assert type(embedding.weight) is nn.Parameter
-    assert kind in ("semi", "block") or (embedding.weight != 0).all()
+    assert torch.equal(embedding.weight, before)
     moved = copy.deepcopy(given).bfloat16()
     assert moved[1].weight is moved[2].weight
     assert moved(torch.tensor([1, 2])).dtype == torch.bfloat16
@@ -63,7 +65,8 @@ def test_a_float32_model_gets_one_warning():
 
 
 def test_a_filter_can_convert_a_layer_again_to_another_kind():
-    given = sparsify_(converted(model(), "semi"), CONFIGS["int4"])
+    with pytest.warns(UserWarning, match="no layer"):
+        given = sparsify_(converted(model(), "semi"), CONFIGS["int4"])
     sparsify_(given, CONFIGS["int8"], lambda module, name: name == "0")
     assert (given[0].weight.kind, given[2][0].weight.kind) == ("int8", "semi")
 

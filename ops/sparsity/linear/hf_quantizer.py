@@ -1,0 +1,73 @@
+"""The quantiser `opsweep` of transformers. A checkpoint holds each converted weight as `packing` makes it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ops.sparsity.linear import layers, packing
+from ops.sparsity.linear.weight import SparseWeight
+
+METHOD = "opsweep"
+
+
+@register_quantization_config(METHOD)
+class SparseConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    def __init__(self, format_version: int = packing.FORMAT_VERSION, weights: Any = (), **_: Any) -> None:
+        """`weights` names the converted ones, without the base model's prefix."""
+        packing.require_known(format_version)
+        self.quant_method, self.format_version, self.weights = METHOD, format_version, list(weights)
+
+
+@register_quantizer(METHOD)
+class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
+    requires_calibration = True  # it loads what `sparsify_` has converted, and converts nothing
+    is_trainable = is_compileable = True
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(
+        self, model: Any, *_: Any, **__: Any
+    ) -> tuple[dict[str, Tensor], dict[str, str]]:
+        state = model.state_dict()
+        converted = {
+            name: packing.packed(one) for name, one in state.items() if isinstance(one, SparseWeight)
+        }
+        model.config.quantization_config = SparseConfig(weights=[_within(model, name) for name in converted])
+        if (head := model.get_output_embeddings()) is not None and layers.sparse_weight(head) is not None:
+            model.config.tie_word_embeddings = False
+        return state | converted, {}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        """Such a tensor's shape is not held against the parameter's."""
+        return _within(model, param_name) in self.quantization_config.weights
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        named = model.named_parameters(remove_duplicate=False)
+        self._shapes = {name: one.shape for name, one in named if self.param_needs_quantization(model, name)}
+        for name in self._shapes:
+            layer = model.get_submodule(name.rpartition(".")[0])
+            layer.weight = nn.Parameter(torch.empty(0, dtype=torch.uint8, device="meta"), requires_grad=False)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        for name, shape in self._shapes.items():
+            layer = model.get_submodule(name.rpartition(".")[0])
+            try:
+                weight = packing.unpacked(layer.weight.data, layer.weight.device)
+                layers.require_fit(weight, shape, layer, "weight")
+            except ValueError as error:
+                raise ValueError(f"cannot load '{name}': {error}") from None
+            layers.install([layer], weight.to(model.dtype).stored)  # type: ignore[attr-defined]
+
+
+def adopt(model: Any) -> None:
+    if getattr(model, "hf_quantizer", None) is None:
+        model.hf_quantizer = SparseQuantizer(SparseConfig())
+
+
+def _within(model: Any, name: str) -> str:
+    return name.removeprefix(f"{model.base_model_prefix}.")
