@@ -44,9 +44,13 @@ def sparse(case: Any, x: Tensor, model: nn.Module, config: str) -> Callable[[], 
 
 
 def pruned_twin(x: Tensor, model: nn.Module, config: str) -> Tensor:
+    return twin_of(model, config)(x)
+
+
+def twin_of(model: nn.Module, config: str) -> nn.Module:
     """The dense model, with the weights that the converted one stands for."""
     twin = convert(model, config)
     for layer in twin.modules():
         if isinstance(getattr(layer, "weight", None), sparsity.SparseWeight):
             layer.weight = nn.Parameter(layer.weight.to_dense(), requires_grad=False)
-    return twin(x)
+    return twin

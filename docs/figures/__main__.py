@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.figures import commands, page, tables
+from docs.figures import commands, models, page, tables
 from docs.figures.lookup import Absent, Lookup
 from runner.core.errors import UsageError
 from runner.report.text import counted
@@ -21,6 +21,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("RUN", nargs="*", help="a run's folder or summary; a later one wins")
     parser.add_argument("--commands", action="store_true", help="time the commands of the last table too")
+    parser.add_argument("--quality", action="store_true", help="calibrate a language model, for its table")
     parser.add_argument("--page", type=Path, default=PAGE)
     arguments = parser.parse_args(argv)
     try:
@@ -29,6 +30,12 @@ def main(argv: list[str]) -> int:
         makers: dict[str, Callable[[], str]] = {
             name: functools.partial(_from_rows, table, runs) for name, table in tables.TABLES.items() if runs
         }
+        if any(row["op"] == "decode" for run in runs for row in run.rows):
+            makers |= {
+                f"decode_{one}": functools.partial(models.decoding, one, runs) for one in ("cpu", "cuda")
+            }
+        if arguments.quality:
+            makers["quality"] = models.quality
         if arguments.commands:
             makers["commands"] = commands.table
         rewritten = 0

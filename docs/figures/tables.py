@@ -155,6 +155,17 @@ def linear_cpu(rows: Lookup) -> Iterator[Line]:
         yield line
 
 
+def semi_cpu(rows: Lookup) -> Iterator[Line]:
+    sizes = "shape.in_features=4096", "shape.out_features=14336", "shape.rows=1,4,16,256,2048"
+    for shape in shapes("sparse_linear", "default", *sizes):
+        cases = {
+            variant: rows.case("sparse_linear", variant, "bfloat16", "cpu", shape, 2)
+            for variant in ("semi", "int8", "int4")
+        }
+        line = {"Rows": str(shape["rows"]), "`dense`": cases["semi"].time("dense")}
+        yield line | {f"`{variant}`": case.over("dense") for variant, case in cases.items()}
+
+
 TABLES: dict[str, Table] = {
     "calibration_gpu": functools.partial(calibration, "cuda", "default,large"),
     "calibration_cpu": functools.partial(calibration, "cpu", "default,medium"),
@@ -164,7 +175,7 @@ TABLES: dict[str, Table] = {
         table.__name__: table
         for table in (
             copies, depthwise_gpu, depthwise_models, depthwise_published, depthwise_cpu, depthwise_opencl,
-            sparsifying, mlps, linear_gpu, linear_cpu,
+            sparsifying, mlps, linear_gpu, linear_cpu, semi_cpu,
         )
     },
 }  # fmt: skip

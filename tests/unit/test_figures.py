@@ -11,6 +11,7 @@ from runner.core import rows
 from runner.results import codec
 from tests.support.planning import planned
 
+OTHERS = {"commands", "quality", "decode_cpu", "decode_cuda"}  # than those of `sweep=bench`
 TIMES_US = {"numba": 10.0, "compiled": 30.0, "fbgemm": 25.0}
 
 
@@ -40,7 +41,7 @@ def page(tmp_path):
 
 
 def test_every_table_of_the_page_is_one_that_is_regenerated():
-    assert set(marked(PAGE)) == {*tables.TABLES, "commands"}
+    assert set(marked(PAGE)) == {*tables.TABLES, *OTHERS}
     assert "|" not in re.sub(r"(?s)<!-- table.*?<!-- end -->", "", PAGE.read_text())
 
 
@@ -48,7 +49,7 @@ def test_the_bench_sweep_fills_every_table(page, tmp_path, capsys):
     assert main([summary(tmp_path / "run.1.json"), "--page", str(page)]) == 0
     assert "kept" not in capsys.readouterr().err
     found = marked(page)
-    assert [name for name, table in found.items() if "Some " not in table] == ["commands"]
+    assert {name for name, table in found.items() if "Some " not in table} == OTHERS
     calibration = "| 5,000 | half | `plain` | 10.0 µs | 40.0 µs | 25.0 µs | 2.50x | 20.0 µs | 1.75x | 50% |"
     assert calibration in found["calibration_gpu"]
     assert "| ConvNeXt-T | 3.00x | 3.00x | 3.00x | 3.00x |" in found["depthwise_models"]
@@ -64,7 +65,7 @@ def test_a_table_that_lacks_a_time_is_kept_and_named(page, tmp_path, capsys):
 
     assert main([summary(tmp_path / "cpu.json", "only_on=cpu", edit=make_wrong), "--page", str(page)]) == 0
     changed = {name for name, table in marked(page).items() if table != marked(PAGE)[name]}
-    assert changed == {"calibration_cpu", "depthwise_cpu", "linear_cpu"}
+    assert changed == {"calibration_cpu", "depthwise_cpu", "linear_cpu", "semi_cpu"}
     messages = capsys.readouterr().err
     assert "embeddings_cpu is kept as it was: numba for tbe default on cpu is wrong: it differs" in messages
     assert "mlps is kept as it was: no run has dense" in messages

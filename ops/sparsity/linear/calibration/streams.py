@@ -14,6 +14,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from ops.backend.runtime.torch_private import tree_map
+from ops.sparsity.linear.walk import is_linear
 
 # A module with more layers than this is taken apart.
 MOST_LAYERS = 16
@@ -34,18 +35,11 @@ Compress = Callable[[nn.Module, Sequence[Calls]], Iterator[tuple[Any, Any]]]
 
 def parts_of(module: nn.Module, layers: Collection[nn.Module]) -> list[nn.Module]:
     """The largest modules that hold some of `layers`, but no stack of blocks."""
-
-    def count(one: nn.Module) -> int:
-        return sum(inner in layers for inner in one.modules())
-
-    def is_stack(one: nn.Module) -> bool:
-        blocks = [type(child) for child in one.children() if child not in layers and count(child)]
-        return isinstance(one, nn.ModuleList | nn.Sequential) and len(set(blocks)) < len(blocks)
-
-    if not (held := count(module)):
+    if not any(inner in layers for inner in module.modules()):
         return []
     is_callable = type(module).forward is not nn.Module.forward
-    if module in layers or (is_callable and held <= MOST_LAYERS and not any(map(is_stack, module.modules()))):
+    is_small = _count_linear(module) <= MOST_LAYERS and not any(map(_is_stack, module.modules()))
+    if module in layers or (is_callable and is_small):
         return [module]
     return list(dict.fromkeys(part for child in module.children() for part in parts_of(child, layers)))
 
@@ -98,6 +92,15 @@ def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterato
     finally:
         del vars(module)["forward"]
         vars(module).update(before)
+
+
+def _count_linear(module: nn.Module) -> int:
+    return sum(map(is_linear, module.modules()))
+
+
+def _is_stack(module: nn.Module) -> bool:
+    blocks = [type(child) for child in module.children() if not is_linear(child) and _count_linear(child)]
+    return isinstance(module, nn.ModuleList | nn.Sequential) and len(set(blocks)) < len(blocks)
 
 
 def _checked(batches: Any) -> Iterable[Any]:

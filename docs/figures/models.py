@@ -1,0 +1,82 @@
+"""The tables of whole sparse models: a language model's quality, and the times of `sweep=decode`."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+from docs.figures import page
+from docs.figures.lookup import Absent
+from runner.core.rows import grouped
+from runner.report.text import duration, times_as_fast
+from runner.results.runs import Results
+from runner.system import cpu
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = 512  # in a batch
+LICENCES = Path("/usr/share/common-licenses")  # Debian's
+
+
+def quality() -> str:
+    import torch
+    import transformers
+
+    from ops import sparsity
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+
+    def batches(count: int, chapters: Sequence[str], licences: Sequence[str]) -> list[torch.Tensor]:
+        """Half from Python's documentation, and half from licences."""
+        texts = map(topics.__getitem__, chapters), ((LICENCES / name).read_text() for name in licences)
+        tokens = (tokenizer(" ".join("".join(one).split()), return_tensors="pt").input_ids for one in texts)
+        return list(torch.cat([one[0, : count * TOKENS // 2] for one in tokens]).view(count, 1, TOKENS))
+
+    def loaded() -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).eval()
+
+    @torch.no_grad()
+    def perplexity(model: Any) -> str:
+        losses = [model(one, labels=one, use_cache=False).loss.item() for one in judged]
+        return f"{math.exp(sum(losses) / len(losses)):,.1f}"
+
+    calibration = batches(16, ["types"], ["Apache-2.0", "MPL-2.0"])
+    judged, lines = batches(8, ["execmodel", "objects", "exceptions"], ["GPL-3"]), []
+    dense = perplexity(loaded())
+    for name, config in (
+        ("semi", sparsity.SemiSparseWeightConfig()),
+        ("int8", sparsity.Int8SemiSparseConfig()),
+        ("int4", sparsity.Int4SemiSparseConfig()),
+    ):
+        sparsity.apply_fake_sparsity(model := loaded())
+        line = {"Config": f"`{name}`", "Dense": dense}
+        line["By magnitude"] = perplexity(sparsity.sparsify_(model, config))
+        model, start = loaded(), time.monotonic()
+        sparsity.sparsify_(model, config, calibration=calibration)
+        seconds = time.monotonic() - start
+        lines.append(line | {"Calibrated": perplexity(model), "Calibration took": f"{seconds:.0f} s"})
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    return page.markdown(lines, [page.origin(cpu.name(), versions, 1)])
+
+
+def decoding(device: str, runs: Sequence[Results]) -> str:
+    """From the last run that has it. Speed-ups are by `call_us`, which is what a user waits for."""
+    for run in reversed(runs):
+        rows = [row for row in run.rows if row["op"] == "decode" and row["device"].startswith(device)]
+        if rows and all(row["status"] == "ok" for row in rows):
+            break
+    else:
+        raise Absent(f"no run has every row of decode on {device}")
+    lines = []
+    for (work, layers), its in grouped(
+        rows, lambda row: (row["shape"]["work"], row["shape"]["layers"])
+    ).items():
+        times = {(row["variant"], row["impl"]): row["call_us"] for row in its}
+        variants = list(dict.fromkeys(variant for variant, _ in times))
+        line = {"Work": f"`{work}`", "Layers": str(layers), "`dense`": duration(times[variants[0], "dense"])}
+        lines.append(
+            line | {f"`{one}`": times_as_fast(times[one, "dense"] / times[one, "sparse"]) for one in variants}
+        )
+    versions = {"torch": run.record["versions"]["torch"]}
+    return page.markdown(lines, [page.origin(rows[0]["hardware"], versions, rows[0]["repeats"])])
