@@ -11,7 +11,7 @@ from ops.backend.runtime.torch_private import HookedModule, buffers_of
 from ops.embeddings.bags import layout
 from ops.embeddings.bags.layout import MOST_ROWS, TYPE_NAMES, WEIGHT_BITS, Table
 from ops.embeddings.bags.lookup import Options, look_up
-from ops.embeddings.bags.rows import as_rows
+from ops.embeddings.bags.rows import as_rows, has_scales_last
 from ops.embeddings.quantize.layout import DTYPES, MOST_DIM
 
 
@@ -156,6 +156,12 @@ def _describe(tables: Sequence[Tensor], dims: Sequence[int], bits: list[int]) ->
             raise ValueError(
                 f"{name} has {given.shape[1]} bytes in a row, but {table.dim} {TYPE_NAMES[table.bits]} "
                 f"weights need {table.used_bytes}"
+            )
+        if has_scales_last(given, table.dim, table.bits):
+            raise ValueError(
+                f"{name} has scales that make no sense: its rows seem to end with them, as those of "
+                "quantize_rowwise do, and a table's begin with them. Use TableBatchedEmbeddingBag.from_float("
+                f"[dequantize_rowwise(table, {table.bits}, dim={table.dim})], '{TYPE_NAMES[table.bits]}')"
             )
         described.append(table)
     return tuple(described)

@@ -1,4 +1,4 @@
-"""Makes a table's rows from floats."""
+"""Makes a table's rows from floats, and tells them from the rows of `quantize_rowwise`."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,21 @@ from ops.embeddings.bags.layout import TYPE_NAMES
 
 # Rows that are converted at a time, which bounds its temporary memory.
 _CONVERTED_ROWS = 1 << 14
+_SAMPLED_ROWS = 1024
+
+
+def has_scales_last(table: Tensor, dim: int, bits: int) -> bool:
+    """Whether each row is codes and then a sound scale and bias, and some row does not begin with those."""
+
+    def are_sound(header: Tensor, dtype: torch.dtype) -> bool:
+        pairs = header.flatten().clone().view(dtype).view(-1, 2)
+        return bool(pairs.isfinite().all() and (pairs[:, 0] >= 0).all())
+
+    last, codes = (torch.float32, dim) if bits == 8 else (torch.float16, -(-dim * bits // 16) * 2)
+    if bits > 8 or table.is_meta or table.shape[1] != codes + 2 * last.itemsize:
+        return False
+    rows = table[:: -(-len(table) // _SAMPLED_ROWS)].cpu()
+    return are_sound(rows[:, codes:], last) and not are_sound(rows[:, :4], torch.float16)
 
 
 def as_rows(name: str, matrix: Tensor, bits: int) -> Tensor:

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ops.embeddings import TableBatchedEmbeddingBag as Bag
+from ops.embeddings import dequantize_rowwise, quantize_rowwise
 from ops.embeddings.bags import bench, reference, torch_form
 from ops.embeddings.bags.layout import WEIGHT_BITS
 from ops.embeddings.quantize import reference as quantize_reference
@@ -274,3 +275,14 @@ def test_the_benchmarks_check_refuses_one_missing_row():
 def test_a_wrong_argument_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("bits", [8, 4, 2])
+def test_the_bytes_of_quantize_rowwise_are_refused_as_a_table_and_the_advice_works(bits):
+    packed, kind = quantize_rowwise(normal(30, 64), bits), f"int{bits}"
+    with pytest.raises(ValueError, match=r"quantize_rowwise.*from_float"):
+        Bag([packed], [64], kind)
+    module = Bag.from_float([restored := dequantize_rowwise(packed, bits, dim=64)], kind)
+    torch.testing.assert_close(
+        module(torch.arange(30), torch.arange(31)).float(), restored, atol=0.02, rtol=0
+    )
