@@ -27,12 +27,14 @@ def main(argv: list[str]) -> int:
     try:
         text = arguments.page.read_text(encoding="utf-8")
         runs = [read(run) for run in arguments.RUN]
+        decoded = [run for run in runs if {row["op"] for row in run.rows} == {"decode"}]
+        runs = [run for run in runs if not any(run is one for one in decoded)]
         makers: dict[str, Callable[[], str]] = {
             name: functools.partial(_from_rows, table, runs) for name, table in tables.TABLES.items() if runs
         }
-        if any(row["op"] == "decode" for run in runs for row in run.rows):
+        if decoded:
             makers |= {
-                f"decode_{one}": functools.partial(models.decoding, one, runs) for one in ("cpu", "cuda")
+                f"decode_{one}": functools.partial(models.decoding, one, decoded) for one in ("cpu", "cuda")
             }
         if arguments.quality:
             makers["quality"] = models.quality

@@ -63,7 +63,7 @@ def quality() -> str:
 def decoding(device: str, runs: Sequence[Results]) -> str:
     """From the last run that has it. Speed-ups are by `call_us`, which is what a user waits for."""
     for run in reversed(runs):
-        rows = [row for row in run.rows if row["op"] == "decode" and row["device"].startswith(device)]
+        rows = [row for row in run.rows if row["device"].startswith(device)]
         if rows and all(row["status"] == "ok" for row in rows):
             break
     else:

@@ -5,6 +5,7 @@ fields: {work: generate, layers: 8, hidden: 4096, intermediate: 14336, vocabular
 needs: {packages: [transformers]}
 inputs: decode.inputs
 fixed: [1]
+bytes: 0  # the dense model's would give a converted one a false roofline
 probes: false  # each would convert the model again
 rtol: 0.05  # the twin rounds its weights, and not an int8 layer's inputs
 impls:

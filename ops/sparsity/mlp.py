@@ -13,6 +13,8 @@ from ops.sparsity.api import sparse24_largest_mask_2d, sparsify24
 
 Result = dict[str, Any]
 
+BY_MAGNITUDE = "largest_abs_values_greedy"
+
 
 class Layer(NamedTuple):
     weight: Tensor
@@ -35,8 +37,8 @@ def act24(x: Tensor, first: Layer, second: Layer, upstream: Tensor | None) -> Re
 
 
 def w24(x: Tensor, first: Layer, second: Layer, upstream: Tensor | None) -> Result:
-    hidden = gelu(linear(x, sparsify24(first.weight, gradient="24dense"), first.bias))
-    y = linear(hidden, sparsify24(second.weight, gradient="24dense"), second.bias)
+    hidden = gelu(linear(x, sparsify24(first.weight, BY_MAGNITUDE, gradient="24dense"), first.bias))
+    y = linear(hidden, sparsify24(second.weight, BY_MAGNITUDE, gradient="24dense"), second.bias)
     return finished(y, x, first, second, upstream)
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import gelu, linear
 
 from ops.backend.case import Case, chosen
 from ops.sparsity import api, reference
-from ops.sparsity.mlp import Layer, Result, finished
+from ops.sparsity.mlp import BY_MAGNITUDE, Layer, Result, finished
 from ops.sparsity.product import abilities, why_dense
 from ops.sparsity.tensor import Sparse24Tensor
 
@@ -56,7 +56,8 @@ def expected(
         for layer in (first, second)
     )
     inner, outer = (
-        reference.sparsify(one.weight) if prune == "weights" else one.weight for one in (first, second)
+        reference.sparsify(one.weight, BY_MAGNITUDE) if prune == "weights" else one.weight
+        for one in (first, second)
     )
     hidden, more = linear(x, inner, first.bias), {}
     if prune == "activations":

@@ -16,7 +16,9 @@ def case(dtype, device, rows=64):
 
 def masked_dense(x, first, second, upstream):
     return mlp.dense(
-        x, *(mlp.Layer(reference.sparsify(one.weight), one.bias) for one in (first, second)), None
+        x,
+        *(mlp.Layer(reference.sparsify(one.weight, mlp.BY_MAGNITUDE), one.bias) for one in (first, second)),
+        None,
     )
 
 
