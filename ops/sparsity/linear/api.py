@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ops.backend.runtime.checks import integer, real
 from ops.backend.runtime.torch_private import parameters_of
 from ops.sparsity import matrix
-from ops.sparsity.linear import block, calibrated, configs, huggingface, layers, semi, walk
+from ops.sparsity.linear import block, calibrated, configs, layers, semi, walk
 from ops.sparsity.linear.formats import FORMATS, fallback
 from ops.sparsity.linear.stored import Unconvertible
 from ops.sparsity.linear.walk import Filter, Match
@@ -66,7 +66,6 @@ def sparsify_(
         calibrated.convert(
             result := model, found, config, calibration, max_error, integer("epochs", epochs, 0)
         )
-    huggingface.adopt(result)
     if message := _warning([layers.sparse_weight(match.module) for match in found]):
         warnings.warn(message, stacklevel=2)
     return result

@@ -5,6 +5,7 @@ compressed model are never in memory together.
 """
 
 import tempfile
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +67,10 @@ def convert(
                 layers.install(outcome.layers, packing.unpacked(content, device).stored)
             for layer in outcome.layers:
                 layers.note_calibration(layer, outcome.error)
+    idle = {layer for outcome, _ in done if outcome.error is None for layer in outcome.layers}
+    if names := [match.name for match in found if match.module in idle]:
+        more = f" and {len(names) - 1} more" * (len(names) > 1)
+        warnings.warn(f"no batch called the layer '{names[0]}'{more}, which stayed dense", stacklevel=3)
 
 
 def _stored(pruned: "Pruned", kind: str, size: int, dtype: torch.dtype) -> Stored:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ops.backend.runtime.torch_private import buffers_of, parameters_of
-from ops.sparsity.linear import huggingface, layers, packing, walk
+from ops.sparsity.linear import layers, packing, walk
 from ops.sparsity.linear.weight import SparseWeight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -48,11 +48,14 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             memories.add(walk.memory_of(tensor))
     sums = {name: zlib.crc32(packing.bytes_of(one)) for name, one in tensors.items() if name not in converted}
     about = {"format_version": packing.FORMAT_VERSION, "converted": converted, "tied": tied, "crc32": sums}
-    if not (target := Path(path)).parent.is_dir():
+    if not (target := Path(path).resolve()).parent.is_dir():
         raise FileNotFoundError(f"there is no folder {target.parent}")
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors makes its files private, whatever the umask
         save_file(tensors, draft, {"format": "pt", _KEY: json.dumps(about)})
+        draft.chmod(mode)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -66,6 +69,8 @@ def load_(model: Model, path: str | os.PathLike[str], device: torch.device | str
     """
     from safetensors import SafetensorError, safe_open
 
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder: name a file of `save`, or use from_pretrained")
     slots = list(_slots(model))
     try:
         with safe_open(os.fspath(path), "pt") as file:
@@ -77,7 +82,6 @@ def load_(model: Model, path: str | os.PathLike[str], device: torch.device | str
             setattr(module, attribute, loaded[name])
             if isinstance(loaded[name], SparseWeight):
                 layers.describe(module)
-    huggingface.adopt(model)
     return model
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
@@ -38,8 +39,6 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
             name: packing.packed(one) for name, one in state.items() if isinstance(one, SparseWeight)
         }
         model.config.quantization_config = SparseConfig(weights=[_within(model, name) for name in converted])
-        if (head := model.get_output_embeddings()) is not None and layers.sparse_weight(head) is not None:
-            model.config.tie_word_embeddings = False
         return state | converted, {}
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
@@ -50,10 +49,12 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
         named = model.named_parameters(remove_duplicate=False)
         self._shapes = {name: one.shape for name, one in named if self.param_needs_quantization(model, name)}
         for name in self._shapes:
+            model.all_tied_weights_keys.pop(name, None)  # a converted head has a weight of its own
             layer = model.get_submodule(name.rpartition(".")[0])
             layer.weight = nn.Parameter(torch.empty(0, dtype=torch.uint8, device="meta"), requires_grad=False)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        model.is_quantized = False  # which would refuse `half` and `float`
         for name, shape in self._shapes.items():
             layer = model.get_submodule(name.rpartition(".")[0])
             try:
@@ -64,9 +65,15 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
             layers.install([layer], weight.to(model.dtype).stored)  # type: ignore[attr-defined]
 
 
-def adopt(model: Any) -> None:
-    if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = SparseQuantizer(SparseConfig())
+@wrapt.patch_function_wrapper("transformers.modeling_utils", "PreTrainedModel.save_pretrained")
+def _saved(save: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """Saving asks the model for its quantiser. Its layers may have been converted or replaced in any way."""
+    if any(isinstance(one, SparseWeight) for one in model.parameters()):
+        model.hf_quantizer = getattr(model, "hf_quantizer", None) or SparseQuantizer(SparseConfig())
+    elif dict(getattr(model.config, "quantization_config", None) or {}).get("quant_method") == METHOD:
+        del model.config.quantization_config
+        model.hf_quantizer = None
+    return save(*args, **kwargs)
 
 
 def _within(model: Any, name: str) -> str:

@@ -23,7 +23,7 @@ class LayerSummary:
     dense_bytes: int
     stored_bytes: int
     error: float | None  # in calibration
-    note: str  # why it is dense, or was pruned without calibration
+    note: str  # why it is dense
 
 
 @dataclass(frozen=True)
@@ -63,15 +63,11 @@ def summary(model: nn.Module) -> Summary:
     for name, layer in model.named_modules():
         if walk.is_linear(layer) and (weight := parameters_of(layer).get("weight")) is not None:
             error, is_calibrated = vars(layer).get(_ERROR), _ERROR in vars(layer)
+            form, note = "dense", walk.why_left(layer, users) or "it was not chosen"
             if isinstance(weight, SparseWeight):
-                form, note = weight.description, "no batch reached it, so it was pruned by magnitude"
-                note *= is_calibrated and error is None
-            else:
-                budget = "no batch reached it" if error is None else "its error is over max_error"
-                form, note = (
-                    "dense",
-                    budget if is_calibrated else walk.why_left(layer, users) or "it was not chosen",
-                )
+                form, note = weight.description, ""
+            elif is_calibrated:
+                note = "no batch called it" if error is None else "its error is over max_error"
             found.append(
                 LayerSummary(
                     name, tuple(weight.shape), form, _dense_bytes(weight), _bytes(weight), error, note

@@ -1,5 +1,6 @@
 """The operations that a `SparseWeight` supports."""
 
+import functools
 import inspect
 import warnings
 from typing import Any
@@ -34,6 +35,13 @@ def _addmm(bias: Tensor, input: Tensor, weight: Tensor, **factors: Any) -> Tenso
             "a converted weight serves only its own layer's product: use its .to_dense()"
         )
     return _product(input, weight, bias)
+
+
+def _matmul(input: Tensor, other: Tensor) -> Tensor:
+    """Some models write a layer's product as `x @ weight.T`, or as `weight @ x`."""
+    if not isinstance(input, SparseWeight):
+        return _linear(input, other.t())
+    return _linear(other, input) if other.ndim == 1 else _linear(other.mT, input).mT
 
 
 def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor:
@@ -80,11 +88,12 @@ def _can_launch(x: Tensor, bias: Tensor | None) -> bool:
     return type(x) in _PLAIN and type(bias) in _PLAIN and not traced
 
 
-def _alias(weight: SparseWeight) -> SparseWeight:
+def _alias(weight: SparseWeight, flips: bool = False) -> SparseWeight:
+    alias = functools.partial(SparseWeight, weight.stored, is_transposed=weight.is_transposed != flips)
     if torch.is_inference_mode_enabled() and not weight.is_inference():
         with torch.inference_mode(False):  # a view shares its base's version counter
-            return weight.like(weight.stored)
-    return weight.like(weight.stored)
+            return alias()
+    return alias()
 
 
 def _copy(weight: SparseWeight, dtype: Any = None, device: Any = None, **layout: Any) -> SparseWeight:
@@ -176,6 +185,7 @@ _DATA, _REQUIRES_GRAD = (inspect.getattr_static(Tensor, name) for name in ("data
 FUNCTIONS |= {
     functional.linear: _linear,
     torch.addmm: _addmm,
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm), _matmul),
     functional.multi_head_attention_forward: _attention,
     _DATA.__set__: _set_data,
     _REQUIRES_GRAD.__set__: _stay_frozen,
@@ -184,6 +194,9 @@ FUNCTIONS |= {
 OPERATORS |= {
     aten.detach.default: _alias,
     aten.alias.default: _alias,
+    aten.t.default: functools.partial(_alias, flips=True),
+    aten.transpose.int: lambda weight, a, b: _alias(weight, a % 2 != b % 2),
+    aten.permute.default: lambda weight, dims: _alias(weight, dims[0] % 2 == 1),
     aten.clone.default: _copy,
     TO_COPY: _copy,
     aten.copy_.default: _copy_into,

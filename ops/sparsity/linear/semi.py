@@ -44,7 +44,7 @@ def check_positions(positions: Tensor) -> None:
 
 def dense(stored: Stored) -> Tensor:
     planes = [_matrix(plane, stored.shape).dense() for plane in stored.parts[0]]
-    return planes[0] if len(planes) == 1 else torch.stack(planes, 2).view(stored.dtype)[:, :, 0]
+    return planes[0] if len(planes) == 1 else _stacked(planes, 2).view(stored.dtype)[:, :, 0]
 
 
 def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
@@ -62,7 +62,7 @@ def fallback(device: torch.device, dtype: torch.dtype) -> str:
 
 def compressed(weight: Tensor) -> Tensor:
     pattern = matrix.pattern_of(weight, LARGEST_IN_ROWS)
-    return torch.stack([matrix.under(pattern, plane, False).compressed() for plane in _planes(weight)])
+    return _stacked([matrix.under(pattern, plane, False).compressed() for plane in _planes(weight)])
 
 
 def split(form: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,8 +72,16 @@ def split(form: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def joined(values: Tensor, positions: Tensor, shape: tuple[int, int]) -> Stored:
-    planes = [torch.cat([plane, positions.view(plane.dtype)]) for plane in _planes(values.flatten())]
-    return Stored("semi", shape, values.dtype, 0, (torch.stack(planes),))
+    planes = [
+        torch.cat([plane.view(torch.int16), positions]).view(plane.dtype)
+        for plane in _planes(values.flatten())
+    ]
+    return Stored("semi", shape, values.dtype, 0, (_stacked(planes),))
+
+
+def _stacked(planes: list[Tensor], dim: int = 0) -> Tensor:
+    """As integers, which autocast leaves alone."""
+    return torch.stack([plane.view(torch.int16) for plane in planes], dim).view(planes[0].dtype)
 
 
 def _planes(values: Tensor) -> tuple[Tensor, ...]:

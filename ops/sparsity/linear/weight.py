@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops.backend.runtime.torch_private import make_wrapper_subclass, torch_function
+from ops.backend.runtime.torch_private import make_wrapper_subclass, torch_function, tree_leaves
 from ops.sparsity.linear import formats
 from ops.sparsity.linear.formats import FORMATS
 from ops.sparsity.linear.stored import Stored, damaged
@@ -108,9 +108,10 @@ class SparseWeight(Tensor):
         # Inference mode skips the step that takes composite operators apart.
         if (result := func.decompose(*args, **kwargs or {})) is not NotImplemented:
             return result
+        shape = next(list(one.shape) for one in tree_leaves((args, kwargs)) if isinstance(one, cls))
         raise NotImplementedError(
-            f"a converted weight serves only `linear`, not {func}: use its .to_dense(), or leave the "
-            "layer out with filter_fn"
+            f"a converted weight serves only its layer's product, not {func}: use its .to_dense(), or leave "
+            f"the layer out with filter_fn. Its shape is {shape}"
         )
 
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -31,7 +30,7 @@ class Settings:
 class Outcome(NamedTuple):
     layers: list[nn.Module]  # which share one weight
     pruned: Pruned | None  # None if they stay dense
-    error: float | None  # None if no batch reached them
+    error: float | None  # None if no batch called them
 
 
 def calibrate(
@@ -60,8 +59,7 @@ def calibrate(
     with tqdm(total=len(waiting), desc="Calibrating", unit="layer") as bar:
         streams.run(model, batches, parts, compress)
         for group in waiting.values():
-            with walk.naming(group[0]):
-                _by_magnitude(group, settings, keep)
+            keep(Outcome([one.module for one in group], None, None))
             bar.update()
 
 
@@ -72,7 +70,7 @@ def _compressed(part: Part, settings: Settings, keep: Callable[[Outcome], None])
     for place, group in enumerate(part.groups):
         with walk.naming(group[0]):
             if (hessian := hessians.get(place)) is None:
-                _by_magnitude(group, settings, keep)
+                keep(Outcome([one.module for one in group], None, None))
                 continue
             first = obs.prune(weight := part.weight(place), hessian, target)
             result = obs.quantize(first, hessian, target, part.dtype(place))
@@ -95,13 +93,3 @@ def _quantized(
     return {
         place: obs.quantize(one, hessians[place], target, part.dtype(place)) for place, one in pruned.items()
     }
-
-
-def _by_magnitude(group: list[Match], settings: Settings, keep: Callable[[Outcome], None]) -> None:
-    """Under an error budget, a layer whose error is unknown stays dense."""
-    weight, result = walk.matrix_of(group[0].module), None
-    if settings.max_error is None:
-        hessian = torch.eye(weight.shape[1], device=weight.device)
-        pruned = obs.prune(weight.float(), hessian, settings.target)
-        result = obs.quantize(pruned, hessian, settings.target, weight.dtype)
-    keep(Outcome([one.module for one in group], result, None))

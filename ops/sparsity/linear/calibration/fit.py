@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ops.backend.runtime.torch_private import tree_leaves
 from ops.sparsity.linear.calibration.obs import Pruned
-from ops.sparsity.linear.calibration.part import Part
+from ops.sparsity.linear.calibration.part import Part, unpadded
 
 # Adam's largest step, as a share of the root mean square of a layer's weights.
 RATE = 0.01
@@ -51,6 +51,9 @@ def _distance(part: Part, batch: int, weights: Mapping[int, Tensor]) -> Tensor:
     total = torch.zeros(())
     for got, want in zip(*results, strict=False):
         if isinstance(got, Tensor) and got.is_floating_point() and got.ndim > 1 and got.shape == want.shape:
+            got, want = (unpadded(one, part.calls[batch].real) for one in (got, want))
+            if not want.numel():
+                continue
             is_finite = want.isfinite()  # a mask may be passed on
             error, size = ((one.float().where(is_finite, 0)).square().mean(-1) for one in (got - want, want))
             total = total + (error / size.maximum(size.median() / 4).clamp(min=1e-30)).mean()

@@ -32,6 +32,7 @@ class Part:
         self.groups, self.calls, self._module, self._rounds_inputs = groups, calls, module, rounds_inputs
         self._hessians: dict[int, Tensor] | None = None  # while they are being summed
         self._last: tuple[Tensor, Tensor, Tensor] | None = None  # an input, its values and its product
+        self._real: Tensor | None = None  # of the batch that is being summed
         self._dense: dict[int, Any] = {}
         # One layer's results are cheap to make again, and a head's are huge.
         self._keeps_results = len(groups) > 1
@@ -39,7 +40,7 @@ class Part:
         self._dtypes = [getattr(leaf, "dtype", None) for leaf in tree_leaves(native)]
         tables: list[Any] = [table(one) for one in module.modules() for table in (parameters_of, buffers_of)]
         self._wide = [
-            (table, name, value.detach().float())
+            (table, name, value.detach().to(torch.float32, copy=value.is_inference()))
             for table in tables
             for name, value in table.items()
             if value is not None and value.is_floating_point() and value.dtype != torch.float64
@@ -60,6 +61,7 @@ class Part:
         """Of the layers that were called, on the compressed model's activations."""
         self._hessians = found = dict[int, Tensor]()
         for call in self.calls:
+            self._real = call.real
             self.call(call.sparse, {})
         self._hessians = self._last = None
         return found
@@ -117,7 +119,7 @@ class Part:
     def _product(self, x: Tensor) -> Tensor:
         """Layers that follow each other often have one input."""
         if not (self._last and self._last[0] is x and torch.equal(self._last[1], x)):
-            rows = x.reshape(-1, x.shape[-1]).float()
+            rows = unpadded(x, self._real).reshape(-1, x.shape[-1]).float()
             with torch.autocast(x.device.type, enabled=False):
                 self._last = x, x.clone(), rows.t() @ rows
         return self._last[2]
@@ -128,6 +130,13 @@ class Part:
         return tree_unflatten(
             [one.to(dtype) if isinstance(one, Tensor) else one for one, dtype in pairs] or leaves, layout
         )
+
+
+def unpadded(activations: Tensor, real: Tensor | None) -> Tensor:
+    """Without the rows of padding, if it has a row for each token."""
+    if real is not None and activations.shape[:-1] in (real.shape, (real.numel(),)):
+        return activations.flatten(0, -2)[real.flatten().to(activations.device)]
+    return activations
 
 
 def _copied(leaf: Any, is_wide: bool = False) -> Any:

@@ -6,6 +6,7 @@ the dense model, and as the model whose parts so far are compressed.
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
-from ops.backend.runtime.torch_private import tree_map
+from ops.backend.runtime.torch_private import tree_leaves, tree_map
 from ops.sparsity.linear.walk import is_linear
 
 # A module with more layers than this is taken apart.
@@ -27,6 +28,7 @@ class Calls(NamedTuple):
 
     dense: Arguments
     sparse: Arguments
+    real: Tensor | None  # which of the batch's tokens are no padding, if some are
 
 
 # Given a part and its calls, it yields each batch's two results.
@@ -46,6 +48,7 @@ def parts_of(module: nn.Module, layers: Collection[nn.Module]) -> list[nn.Module
 
 def run(model: nn.Module, batches: Any, parts: Sequence[nn.Module], compress: Compress) -> None:
     main, device = getcurrent(), next(model.parameters()).device
+    signature, real = inspect.signature(model.forward), dict[greenlet, Tensor | None]()
 
     def wait(part: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return main.switch((part, (args, kwargs)))
@@ -57,18 +60,21 @@ def run(model: nn.Module, batches: Any, parts: Sequence[nn.Module], compress: Co
             error.add_note(f"This happened in calibration batch {number}.")
             raise
 
-    with _for_inference(model), contextlib.ExitStack() as stack:
+    with _for_inference(model), torch.autocast(device.type, enabled=False), contextlib.ExitStack() as stack:
         stops = {part: stack.enter_context(contextlib.ExitStack()) for part in parts}
         for module, stop in stops.items():
             stop.enter_context(replacing_forward(module, functools.partial(wait, module)))
         runs, at = list[greenlet](), dict[greenlet, Any]()  # each batch's dense run, and then its other
         stack.callback(lambda: [one.throw() for one in runs])
         for number, batch in enumerate(_checked(batches)):
-            for _ in Calls._fields:
-                runs.append(one := greenlet(call))
-                at[one] = one.switch(number, *_arguments(batch, device))
+            for args, kwargs in (_arguments(batch, device) for _ in range(2)):
+                sizes = [leaf.numel() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+                if any(sizes) or not sizes:
+                    runs.append(one := greenlet(call))
+                    real[one] = _real_tokens(signature, args, kwargs)
+                    at[one] = one.switch(number, args, kwargs)
         if not runs:
-            raise ValueError("calibration has no batches")
+            raise ValueError("calibration has no batches, or only empty ones")
 
         while stops and (part := next((place[0] for place in at.values() if place), None)) is not None:
             stops.pop(part).close()
@@ -77,7 +83,9 @@ def run(model: nn.Module, batches: Any, parts: Sequence[nn.Module], compress: Co
                 for pair in zip(runs[::2], runs[1::2], strict=True)
             ]
             pairs = list(filter(None, pairs))  # a router may have sent only one of the two here
-            results = compress(part, [Calls(at[pair[0]][1], at[pair[-1]][1]) for pair in pairs])
+            results = compress(
+                part, [Calls(at[pair[0]][1], at[pair[-1]][1], real[pair[0]]) for pair in pairs]
+            )
             for pair, both in zip(pairs, results, strict=True) if stops else ():
                 for one in pair:
                     at[one] = one.switch(both[runs.index(one) % 2])
@@ -101,6 +109,19 @@ def _count_linear(module: nn.Module) -> int:
 def _is_stack(module: nn.Module) -> bool:
     blocks = [type(child) for child in module.children() if not is_linear(child) and _count_linear(child)]
     return isinstance(module, nn.ModuleList | nn.Sequential) and len(set(blocks)) < len(blocks)
+
+
+def _real_tokens(
+    signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor | None:
+    try:
+        named = kwargs | signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        raise TypeError(
+            f"a calibration batch must hold the model's arguments and no labels: {error}"
+        ) from None
+    mask = named.get("attention_mask")
+    return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all() else None
 
 
 def _checked(batches: Any) -> Iterable[Any]:

@@ -103,10 +103,29 @@ def test_under_a_budget_the_most_sensitive_layers_stay_dense():
     }
 
 
-def test_a_layer_that_no_batch_reaches_is_pruned_by_magnitude_and_says_so():
+def test_a_layer_that_no_batch_calls_stays_dense_and_says_so():
     (model := Stack()).spare = nn.Linear(8, 8)
-    line = summary(sparsify_(model, CONFIGS["semi"], calibration=batches(), epochs=0)).layers[-1]
-    assert (line.name, line.form, line.error, "magnitude" in line.note) == ("spare", "2:4", None, True)
+    with pytest.warns(UserWarning, match="no batch called the layer 'spare'"):
+        line = summary(sparsify_(model, CONFIGS["semi"], calibration=batches(), epochs=0)).layers[-1]
+    assert (line.name, line.form, line.note) == ("spare", "dense", "no batch called it")
+
+
+def test_padding_empty_batches_and_the_callers_modes_change_nothing():
+    class Masked(Stack):
+        def forward(self, x, attention_mask=None):
+            return super().forward(x)
+
+    def weights(given):
+        return (
+            sparsify_(Masked(2), CONFIGS["semi"], calibration=given, epochs=2).blocks[1].up.weight.to_dense()
+        )
+
+    want, mask = weights(given := [one[None] for one in batches(2)]), torch.arange(200)[None] < 128
+    padded = [(nn.functional.pad(one, (0, 0, 0, 72), value=9), mask) for one in given]
+    assert (weights(padded) - want).norm() < 0.01 * want.norm()
+    assert_same(weights([given[0][:0], *given]), want)
+    with torch.autocast("cpu"), torch.inference_mode():
+        assert_same(weights(given), want)
 
 
 def test_one_block_is_held_at_a_time_even_if_only_one_is_chosen(monkeypatch):
@@ -132,6 +151,7 @@ def test_torchs_own_encoder_is_calibrated_through_its_layers():
     [
         ({"calibration": batches()[0]}, TypeError, r"write \[batch\]"),
         ({"calibration": []}, ValueError, "no batches"),
+        ({"calibration": [(torch.ones(2, 48), 1, 0)]}, TypeError, "no labels"),
         ({"calibration": ["some text"]}, TypeError, "not a str"),
         ({"calibration": [*batches(), torch.ones(2, 5)]}, RuntimeError, "normalized_shape"),
         ({"calibration": [torch.full((2, 48), torch.nan)]}, ValueError, "blocks.0.up.* NaN"),

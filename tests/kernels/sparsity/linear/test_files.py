@@ -101,6 +101,15 @@ def test_a_damaged_file_is_refused_and_the_model_stays_as_it_was(change, words, 
     assert_same(fresh.state_dict(), model(device=device, seed=1).state_dict())
 
 
+def test_a_file_is_written_through_a_link_with_the_usual_mode_and_a_folder_is_named(tmp_path):
+    (tmp_path / "other").touch()
+    (tmp_path / "link").symlink_to("file")
+    save(model(), tmp_path / "link")
+    assert (tmp_path / "file").stat().st_mode == (tmp_path / "other").stat().st_mode
+    with pytest.raises(IsADirectoryError, match="from_pretrained"):
+        load_(model(), tmp_path)
+
+
 def test_a_file_that_is_cut_or_is_not_ours_is_refused_and_a_failed_save_keeps_the_old(tmp_path):
     save(converted(model(), "int4"), path := tmp_path / "file")
     content = path.read_bytes()

@@ -5,7 +5,6 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch import nn
 
 from ops import sparsity
 from tests.kernels.embeddings.support import assert_same
@@ -52,10 +51,33 @@ def test_save_pretrained_and_from_pretrained_keep_every_bit(family, kind, device
     assert_same(logits(loaded), logits(saved))
 
 
-def test_a_converted_head_is_untied_in_the_checkpoint(tmp_path):
-    saved = converted(model_of("llama"), "int8", filter_fn=lambda module, name: isinstance(module, nn.Linear))
+def test_a_converted_head_is_untied_from_embeddings_that_stay_tied(tmp_path):
+    sizes = {
+        f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("ffn_dim", 8))
+    }
+    saved = transformers.BartForConditionalGeneration(transformers.BartConfig(d_model=64, **sizes, **SHARED))
+    converted(saved.half().eval(), "int8", filter_fn=lambda module, name: name == "lm_head")
     saved.save_pretrained(tmp_path)
-    assert_same(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), logits(saved))
+    assert_same(logits(type(saved).from_pretrained(tmp_path)), logits(saved))
+
+
+def test_a_checkpoint_says_what_the_model_holds_when_it_is_saved(tmp_path):
+    auto, saved = transformers.AutoModelForCausalLM, model_of("gpt2")
+    converted(saved.transformer.h, "int8")
+    saved.save_pretrained(tmp_path / "sparse")
+    assert_same(logits(auto.from_pretrained(tmp_path / "sparse").half()), logits(saved.half()))
+    dense = auto.from_config(transformers.AutoConfig.from_pretrained(tmp_path / "sparse")).eval()
+    dense.save_pretrained(tmp_path / "dense")
+    assert_same(logits(auto.from_pretrained(tmp_path / "dense")), logits(dense))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("family", ["falcon", "mamba"])
+def test_a_model_that_multiplies_by_its_weights_itself_still_runs(family, mode):
+    sparse, twin = converted(model_of(family), "semi"), model_of(family)
+    twin.load_state_dict(sparse.state_dict())
+    with mode():
+        assert_near(sparse(TOKENS).logits, twin(TOKENS).logits)
 
 
 @pytest.mark.parametrize("damage", [lambda state, name: state[name][200:201].bitwise_not_(), dict.pop])
