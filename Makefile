@@ -23,7 +23,7 @@ COMPARE_ARGS ?=
 FIGURES_ARGS ?= --commands
 
 .PHONY: help run test lint sanitize memcheck memcheck-pooled racecheck smoke hbc embeddings merge
-.PHONY: depthwise sp24 sparse-linear sparse-model tune bench baseline regress selfcheck clean
+.PHONY: depthwise depthwise-model sp24 sparse-linear sparse-model tune bench baseline regress selfcheck clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -85,6 +85,10 @@ REPEATED = $(if $(SWEEP),sweep=$(SWEEP)) repeats=$(REPEATS) $(ARGS) out=$$out
 bench: $(FOR_RUNNING) ## Measure every family, and rewrite the tables of docs/performance.md
 	$(NEW_FOLDER) && $(PYTHON) -m runner sweep=bench $(ARGS) out=$$out; status=$$?; \
 	test $$status -le 1 && $(PYTHON) -m docs.figures $(FIGURES_ARGS) $$out && exit $$status
+
+depthwise-model: $(FOR_TESTING) ## Measure whole models with converted depthwise layers, and rewrite their tables
+	$(NEW_FOLDER) && $(PYTHON) -m runner --config-dir examples sweep=vision $(ARGS) out=$$out && \
+	$(PYTHON) -m docs.figures $$out
 
 sparse-model: $(FOR_TESTING) ## Measure sparse models' decoding and quality, and rewrite their tables; takes half an hour
 	$(NEW_FOLDER) && $(PYTHON) -m runner --config-dir examples sweep=decode $(ARGS) out=$$out && \

@@ -1,4 +1,4 @@
-description: Depthwise 2-D convolution, fused with a scale, a shift and a ReLU
+description: Depthwise 2-D convolution, fused with a scale, a shift and a ReLU, and its gradients
 dtypes: [float]
 fields:
   layout: NCHW
@@ -21,6 +21,9 @@ variants:
   conv: {description: convolve}
   scale_shift: {description: "convolve, scale and shift"}
   relu: {description: "convolve, scale, shift and cut at zero"}
+  fwbw: {description: "convolve, and find both gradients", backward: true, default: false}
+  input_gradient: {description: the input's gradient alone, backward: only, default: false}
+  weight_gradient: {description: the weight's gradient alone, backward: only, default: false}
 impls:
   numba:
     setup: ops.depthwise.bench.ours

@@ -27,15 +27,16 @@ def main(argv: list[str]) -> int:
     try:
         text = arguments.page.read_text(encoding="utf-8")
         runs = [read(run) for run in arguments.RUN]
-        decoded = [run for run in runs if {row["op"] for row in run.rows} == {"decode"}]
-        runs = [run for run in runs if not any(run is one for one in decoded)]
+        whole = [run for run in runs if {row["op"] for row in run.rows} <= set(models.TIMED)]
+        runs = [run for run in runs if not any(run is one for one in whole)]
         makers: dict[str, Callable[[], str]] = {
             name: functools.partial(_from_rows, table, runs) for name, table in tables.TABLES.items() if runs
         }
-        if decoded:
-            makers |= {
-                f"decode_{one}": functools.partial(models.decoding, one, decoded) for one in ("cpu", "cuda")
-            }
+        makers |= {
+            f"{op}_{device}": functools.partial(models.timed, op, device, whole)
+            for op in sorted({row["op"] for run in whole for row in run.rows})
+            for device in ("cpu", "cuda")
+        }
         if arguments.quality:
             makers["quality"] = models.quality
         if arguments.commands:

@@ -1,4 +1,4 @@
-"""The tables of whole sparse models: a language model's quality, and the times of `sweep=decode`."""
+"""The tables of whole models: a sparse one's quality, and the times of `sweep=decode` and `sweep=vision`."""
 
 import math
 import time
@@ -60,14 +60,35 @@ def quality() -> str:
     return page.markdown(lines, [page.origin(cpu.name(), versions, 1)])
 
 
-def decoding(device: str, runs: Sequence[Results]) -> str:
+def timed(op: str, device: str, runs: Sequence[Results]) -> str:
     """From the last run that has it. Speed-ups are by `call_us`, which is what a user waits for."""
     for run in reversed(runs):
-        rows = [row for row in run.rows if row["device"].startswith(device)]
+        rows = [row for row in run.rows if row["op"] == op and row["device"].startswith(device)]
         if rows and all(row["status"] == "ok" for row in rows):
-            break
-    else:
-        raise Absent(f"no run has every row of decode on {device}")
+            versions = {"torch": run.record["versions"]["torch"]}
+            return page.markdown(
+                TIMED[op](rows), [page.origin(rows[0]["hardware"], versions, rows[0]["repeats"])]
+            )
+    raise Absent(f"no run has every row of {op} on {device}")
+
+
+def _vision(rows: list[Any]) -> list[page.Line]:
+    lines = []
+    for (model, layout, batch), its in grouped(
+        rows, lambda row: tuple(row["shape"][name] for name in ("model", "layout", "batch"))
+    ).items():
+        line = {"Model": f"`{model}`", "Layout": layout, "Batch": str(batch), "Dtype": its[0]["dtype"]}
+        plain = {row["variant"]: row["call_us"] for row in its if row["impl"] == "torch"}
+        for row in sorted(its, key=lambda row: (row["variant"] != "training", row["impl"] != "torch")):
+            gain = times_as_fast(plain[row["variant"]] / row["call_us"])
+            line[f"`{row['variant']}`: `{row['impl']}`"] = (
+                duration(row["call_us"]) if row["impl"] == "torch" else gain
+            )
+        lines.append(line)
+    return lines
+
+
+def _decode(rows: list[Any]) -> list[page.Line]:
     lines = []
     for (work, layers), its in grouped(
         rows, lambda row: (row["shape"]["work"], row["shape"]["layers"])
@@ -78,5 +99,7 @@ def decoding(device: str, runs: Sequence[Results]) -> str:
         lines.append(
             line | {f"`{one}`": times_as_fast(times[one, "dense"] / times[one, "sparse"]) for one in variants}
         )
-    versions = {"torch": run.record["versions"]["torch"]}
-    return page.markdown(lines, [page.origin(rows[0]["hardware"], versions, rows[0]["repeats"])])
+    return lines
+
+
+TIMED = {"decode": _decode, "vision": _vision}

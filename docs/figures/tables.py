@@ -72,17 +72,39 @@ def depthwise_gpu(rows: Lookup) -> Iterator[Line]:
             yield line | {"Our `call_us`": case.time("numba", "call_us")}
 
 
-def depthwise_models(rows: Lookup) -> Iterator[Line]:
+def depthwise_models(
+    device: str, variant: str, dtype: str, rivals: tuple[str, ...], rows: Lookup
+) -> Iterator[Line]:
+    batch, threads = (["shape.batch=4"], 2) if device == "cpu" else ([], 1)
     for model, files in (MODELS | {"all their distinct layers": ",".join(MODELS.values())}).items():
         line = {"Model": model}
         for layout in LAYOUTS:
             gains = [
-                rows.case("depthwise", "relu", "half", "cuda", shape).gain("torch", "compiled")
-                for shape in shapes("depthwise", files)
+                rows.case("depthwise", variant, dtype, device, shape, threads).gain(*rivals)
+                for shape in shapes("depthwise", files, *batch)
                 if shape["layout"] == layout
             ]
             line[f"{layout}: geometric mean"] = times_as_fast(statistics.geometric_mean(gains))
             line[f"{layout}: worst layer"] = times_as_fast(min(gains))
+        yield line
+
+
+def depthwise_layers(
+    file: str, variant: str, cpu_batch: int, dtypes: tuple[str, ...], device: str, rows: Lookup
+) -> Iterator[Line]:
+    batch, threads = ([f"shape.batch={cpu_batch}"], 2) if device == "cpu" else ([], 1)
+    for dtype, shape in itertools.product(dtypes, shapes("depthwise", file, *batch, "shape.layout=NCHW")):
+        size = "x".join(str(shape[name]) for name in ("batch", "channels", "height", "width"))
+        taps = shape["filter"] if isinstance(shape["filter"], list) else [shape["filter"]] * 2
+        more = [
+            f", {name} {shape[name]}" for name in ("stride", "dilation") if shape[name] not in (1, [1, 1])
+        ]
+        line = {"Input": size, "Filter": "{}x{}".format(*taps) + "".join(more), "Dtype": dtype}
+        for layout in LAYOUTS:
+            case = rows.case("depthwise", variant, dtype, device, shape | {"layout": layout}, threads)
+            line |= {layout: case.time("numba"), f"{layout}, over `torch`": case.over("torch")}
+            if device == "cuda":
+                line[f"{layout}, by `call_us`"] = case.call_over("torch")
         yield line
 
 
@@ -166,15 +188,24 @@ def semi_cpu(rows: Lookup) -> Iterator[Line]:
         yield line | {f"`{variant}`": case.over("dense") for variant, case in cases.items()}
 
 
+_training = functools.partial(depthwise_layers, "training", "fwbw", 8)
+_filters = functools.partial(depthwise_layers, "large_filters", "conv", 1)
+
 TABLES: dict[str, Table] = {
     "calibration_gpu": functools.partial(calibration, "cuda", "default,large"),
     "calibration_cpu": functools.partial(calibration, "cpu", "default,medium"),
     "embeddings_gpu": functools.partial(embeddings, "cuda"),
     "embeddings_cpu": functools.partial(embeddings, "cpu"),
+    "depthwise_models": functools.partial(depthwise_models, "cuda", "relu", "half", ("torch", "compiled")),
+    "depthwise_models_cpu": functools.partial(depthwise_models, "cpu", "conv", "bfloat16", ("torch",)),
+    "depthwise_training_gpu": functools.partial(_training, ("half",), "cuda"),
+    "depthwise_training_cpu": functools.partial(_training, ("float", "bfloat16"), "cpu"),
+    "depthwise_filters_gpu": functools.partial(_filters, ("half",), "cuda"),
+    "depthwise_filters_cpu": functools.partial(_filters, ("float",), "cpu"),
     **{
         table.__name__: table
         for table in (
-            copies, depthwise_gpu, depthwise_models, depthwise_published, depthwise_cpu, depthwise_opencl,
+            copies, depthwise_gpu, depthwise_published, depthwise_cpu, depthwise_opencl,
             sparsifying, mlps, linear_gpu, linear_cpu, semi_cpu,
         )
     },

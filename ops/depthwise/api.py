@@ -1,20 +1,20 @@
-"""The public function and its argument checks."""
+"""The public function."""
 
-import functools
-import math
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
-from ops.backend.runtime.checks import FLOATS, dense, kernels_for, one_of
-from ops.backend.runtime.plans import MOST_BATCHES, CallPlan, allocator, planned
+from ops.backend.runtime.checks import FLOATS, dense, one_of
+from ops.backend.runtime.graphs import is_traced
 from ops.backend.runtime.torch_private import in_forward_ad
-from ops.depthwise.geometry import Padding, Pair, check_column
-from ops.depthwise.gradients import Differentiable
+from ops.depthwise import launches
+from ops.depthwise.activations import IN_TORCH
+from ops.depthwise.geometry import Padding, Pair, is_channels_last
+from ops.depthwise.gradients import Convolution
 from ops.depthwise.options import Options
-from ops.depthwise.tiling import checked, requested, tuned_tile
+from ops.depthwise.tiling import checked
 
 
 def depthwise_conv2d(
@@ -28,85 +28,64 @@ def depthwise_conv2d(
     scale: Tensor | None = None,
     shift: Tensor | None = None,
     relu: bool = False,
+    activation: str | None = None,
     tile_rows: int | None = None,
     tile_cols: int | None = None,
     tile_channels: int | None = None,
     unroll: int | None = None,
 ) -> Tensor:
-    """Convolves each channel of `x` with M filters of its own, then scales, shifts and cuts at zero.
+    """Convolves each channel of `x` with M filters of its own, then scales, shifts and activates.
 
     In the layout "NCHW" `weight` is `(C, M, KH, KW)`, and in "NHWC" it is `(KH, KW, C, M)`. Output channel
     `c * M + m` reads channel `c`, and has its own entry of `scale` and of `shift`. `padding` is "SAME" (TVM's
     rule), "TF_SAME" (TensorFlow's), "VALID", or one, two or four counts: top, left, bottom, right.
 
-    The last four arguments replace the tuned tile of the kernels, and never change the result.
+    `activation` is "relu", "relu6", "silu", "gelu" or "hardswish", and `relu=True` is the first of those.
+    The last four arguments replace the tuned tiles of the kernels, and never change the result.
     """
-    tensors: tuple[Tensor, ...] = (x, weight) if scale is None else (x, weight, scale)
+    tensors = x, weight, scale, shift
+    for name, tensor in zip(("x", "weight", "scale", "shift"), tensors, strict=True):
+        if not isinstance(tensor, Tensor) and (tensor is not None or name in ("x", "weight")):
+            dense(name, cast(Tensor, tensor), FLOATS)
+    if relu is not False and one_of("relu", relu, (False, True)):
+        if activation not in (None, "relu"):
+            raise ValueError(f"relu=True cannot go with activation={activation!r}")
+        activation = "relu"
+    elif activation is not None:
+        activation = one_of("activation", activation, IN_TORCH)
     options = Options(
         tuple(stride) if type(stride) is list else stride,
         tuple(padding) if type(padding) is list else padding,
         tuple(dilation) if type(dilation) is list else dilation,
-        layout, scale is not None, shift is not None, relu, (tile_rows, tile_cols, tile_channels, unroll),
+        layout, has_channels_last(x) and not is_channels_last(layout), activation or "",
+        (tile_rows, tile_cols, tile_channels, unroll),
     )  # fmt: skip
-    return _convolve(tensors if shift is None else (*tensors, shift), options)
+    return convolve(tensors, options)
 
 
-def _convolve(tensors: tuple[Tensor, ...], options: Options) -> Tensor:
+def has_channels_last(x: Tensor) -> bool:
+    """Whether it is in torch's memory format of that name, or is a slice of such a tensor."""
+    return x.ndim == 4 and x.layout is torch.strided and not x.is_contiguous() and x.stride(1) == 1
+
+
+def convolve(tensors: Sequence[Any], options: Options) -> Tensor:
+    """`tensors` are the input, the weight, the scale and the shift. The last two may be None."""
+    if torch.is_autocast_enabled(device := "cuda" if tensors[0].is_cuda else "cpu"):
+        tensors = autocast(tensors, device)
+    recorded = torch.is_grad_enabled() and any([one is not None and one.requires_grad for one in tensors])  # noqa: C419
+    if recorded and options.activation not in ("", "relu"):  # whose gradient needs the value before it
+        return IN_TORCH[options.activation](convolve(tensors, options._replace(activation="")))
     # The function has no forward derivative, and says so, where a plain call would drop a tangent.
-    recorded = in_forward_ad()
-    for tensor in tensors:
-        if recorded or getattr(tensor, "requires_grad", False):
-            if is_dynamo_compiling() and not recorded:
-                break
-            if recorded or torch.is_grad_enabled():
-                return cast(Tensor, Differentiable.apply(_on_detached, _convolve, options, *tensors))
-            return _on_detached(tensors, options)
-    return _run(tensors, options)
+    if not in_forward_ad():
+        if is_traced(tensors[0]):
+            checked(*options.tile)
+            return cast(Tensor, torch.ops.opsweep.depthwise_conv2d(*tensors, *options.flat()))
+        if not recorded:
+            return launches.forward(tensors[0], tensors[1], tensors[2], tensors[3], options)
+    return cast(Tensor, Convolution.apply(*tensors, options))
 
 
-def _on_detached(tensors: tuple[Tensor, ...], options: Options) -> Tensor:
-    return _run(tuple([one.detach() if isinstance(one, Tensor) else one for one in tensors]), options)
-
-
-def _plan(tensors: tuple[Tensor, ...], *given: Any) -> CallPlan[Tensor]:
-    options, dtype, device = Options(*given), dense("x", tensors[0], FLOATS).dtype, tensors[0].device
-    geometry = options.geometry(tensors[0], dense("weight", tensors[1], (dtype,), device))
-    for name, tensor in zip(options.names()[2:], tensors[2:], strict=True):
-        check_column(name, dense(name, tensor, (dtype,), device), geometry)
-    stages = options.scaled, options.shifted, one_of("relu", options.relu, (False, True))
-    kernels = kernels_for("ops.depthwise", device)
-    asked = requested(geometry, *options.tile)
-
-    @functools.lru_cache(MOST_BATCHES)
-    def launcher(batch: int, misalignment: int) -> Any:
-        tile = asked if any(asked) else tuned_tile(geometry, dtype, device, batch)
-        return kernels.launcher(dtype, device, geometry, stages, tile, batch, misalignment)
-
-    empty, (_, *image) = allocator(device), geometry.output_shape(1)
-    strides = tuple(math.prod(max(side, 1) for side in image[axis:]) for axis in range(4))
-    has_elements = all(image)
-
-    def run(x: Tensor, weight: Tensor, first: Tensor | None = None, second: Tensor | None = None) -> Tensor:
-        batch = x.shape[0]
-        result = empty((batch, *image), strides, dtype)
-        if batch and has_elements:
-            source, filters = x.data_ptr(), weight.data_ptr()
-            scale = 0 if first is None else first.data_ptr()
-            shift = scale if second is None else second.data_ptr()
-            launch = launcher(batch, (source | filters | scale | shift) % 16)
-            launch(source, filters, scale, shift, result.data_ptr())
-        return result
-
-    return run
-
-
-def _traced(tensors: tuple[Tensor, ...], *given: Any) -> Tensor:
-    """Checks what the operator's schema needs. The rest is checked when the graph runs."""
-    options = Options(*given)
-    for name, tensor in zip(options.names(), tensors, strict=True):
-        dense(name, tensor.detach() if isinstance(tensor, Tensor) else tensor, FLOATS)
-    checked(*options.tile)
-    return cast(Tensor, torch.ops.opsweep.depthwise_conv2d(list(tensors), *options.flat()))
-
-
-_run = planned(_plan, batched=[0], traced=_traced)
+def autocast(tensors: Sequence[Any], device: str) -> list[Any]:
+    """As autocast treats the arguments of `conv2d`."""
+    dtype = torch.get_autocast_dtype(device)
+    return [one.to(dtype) if one is not None and one.dtype in FLOATS[:3] else one for one in tensors]

@@ -1,10 +1,10 @@
 """The arguments and the arithmetic that the CPU and CUDA kernels share.
 
 Every kernel adds a result's products in the order of the filter's taps, each rounded once, so all give the
-same values.
+same values. Both gradients are convolutions too: the input's is one over the upsampled gradient, and the
+weight's is one whose filter is the gradient.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -14,12 +14,15 @@ import torch
 from numba import float32, float64
 
 from ops.backend.codegen.floats import fma, narrow, widen
-from ops.backend.codegen.staging import Integer, Reals, Scalar, staged
+from ops.backend.codegen.staging import Integer, Reals, Scalar
 from ops.backend.layout import Pointer, helper, record
+from ops.depthwise.activations import STAGED
 from ops.depthwise.geometry import Geometry
+from ops.depthwise.tiling import Tile, is_banded
 
-# Whether there is a scale, a shift and a ReLU.
-Stages = tuple[bool, bool, bool]
+# A value of a window, by its row and then its column; and one of a filter.
+Rows = Callable[[int], Callable[[int], Reals]]
+Factors = Callable[[int, int], Reals]
 
 
 class Problem(NamedTuple):
@@ -34,14 +37,58 @@ class Problem(NamedTuple):
     relu: int
 
 
+class WeightProblem(NamedTuple):
+    """`sums` has one for each tap and then the gradient's own, for each of several parts of the batch."""
+
+    x: Pointer
+    gradient: Pointer
+    sums: Pointer
+    batch: int
+
+
+class Axis(NamedTuple):
+    """One direction of a tile."""
+
+    outputs: int
+    stride: int
+    taps: int
+    dilation: int = 1
+    upsampling: int = 1
+    phase: int = 0  # of the upsampled window's first place, between two of the input's
+
+    def places(self) -> dict[int, list[tuple[int, int]]]:
+        """Those of the window that are read, in order, with each output that reads one and its tap."""
+        found: dict[int, list[tuple[int, int]]] = {}
+        for output, tap in itertools.product(range(self.outputs), range(self.taps)):
+            place, between = divmod(output * self.stride + tap * self.dilation + self.phase, self.upsampling)
+            if not between:
+                found.setdefault(place, []).append((output, tap))
+        return dict(sorted(found.items()))
+
+    def reach(self) -> int:
+        return max(self.places(), default=0) + 1
+
+    def start(self, output: Any) -> Any:
+        """Where the window of a tile's first output begins, in the padded input."""
+        return output * self.stride if self.upsampling == 1 else output // self.upsampling
+
+    def swapped(self) -> "Axis":
+        """The same products, summed for each tap."""
+        return Axis(self.taps, self.dilation, self.outputs, self.stride)
+
+
 class Form(NamedTuple):
-    """What every tiled kernel is specialised on. Its filter is square."""
+    """What every tiled kernel is specialised on."""
 
     dtype: torch.dtype
-    size: int
-    stride: int
-    unroll: int
-    cols: int
+    down: Axis
+    across: Axis
+    banded: bool = False  # `down` has one tap, and the kernel loops over the filter's rows
+    activation: str = ""
+
+    @property
+    def taps(self) -> int:
+        return self.down.taps * self.across.taps
 
 
 class Tiles(NamedTuple):
@@ -50,13 +97,31 @@ class Tiles(NamedTuple):
     rows: int  # of each
 
 
+def form_of(dtype: torch.dtype, g: Geometry, tile: Tile, activation: str = "") -> Form:
+    rows = 1 if is_banded(g) else g.filter_height
+    down = Axis(tile.unroll, g.stride_down, rows, g.dilation_down, g.upsampling_down, g.phase_down)
+    across = Axis(
+        tile.cols, g.stride_across, g.filter_width, g.dilation_across, g.upsampling_across, g.phase_across
+    )
+    return Form(dtype, down, across, is_banded(g), activation if activation in STAGED else "")
+
+
 def records(dtype: torch.dtype, *more: Any) -> list[Any]:
     pointers = dict.fromkeys(("x", "weight", "scale", "shift", "output"), dtype)
     return [record(Problem, **pointers), *map(record, (Geometry, *more))]
 
 
+def weight_records(dtype: torch.dtype, *more: Any) -> list[Any]:
+    problem = record(WeightProblem, x=dtype, gradient=dtype, sums=sum_dtype(dtype))
+    return [problem, *map(record, (Geometry, *more))]
+
+
 def tiles_of(g: Geometry, rows: int, cols: int) -> Tiles:
     return Tiles(-(-g.out_height // rows), -(-g.out_width // cols), rows)
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def sum_type(dtype: torch.dtype) -> Any:
@@ -64,18 +129,41 @@ def sum_type(dtype: torch.dtype) -> Any:
 
 
 @helper
-def finished(task: Problem, total: float, channel: int, real: Any) -> Any:
-    """A general kernel's stored result. `real` is the type of the sums."""
+def write_one_output(task: Problem, g: Geometry, index: int, real: Any) -> None:
+    """The general kernels' work. `real` is the type of the sums."""
+    if g.channels_last:
+        rest, channel = divmod(index, g.out_channels)
+        rest, col = divmod(rest, g.out_width)
+        image, row = divmod(rest, g.out_height)
+        first, step = image * g.height * g.width * g.channels + channel // g.multiplier, g.channels
+        tap, tap_step = channel, g.out_channels
+    else:
+        rest, col = divmod(index, g.out_width)
+        rest, row = divmod(rest, g.out_height)
+        channel = rest % g.out_channels
+        first, step = rest // g.multiplier * g.height * g.width, 1
+        tap, tap_step = channel * g.filter_height * g.filter_width, 1
+    total = real(0)
+    for a in range(g.filter_height):
+        r = row * g.stride_down + a * g.dilation_down - g.top
+        for b in range(g.filter_width):
+            c = col * g.stride_across + b * g.dilation_across - g.left
+            inside = 0 <= r < g.height and 0 <= c < g.width
+            value = widen(task.x[first + (r * g.width + c) * step]) if inside else real(0)
+            total = fma(value, widen(task.weight[tap]), total)
+            tap += tap_step
     scale = widen(task.scale[channel]) if task.scaled else real(1)
-    value = fma(total, scale, widen(task.shift[channel]) if task.shifted else real(0))
-    return narrow(real(0) if task.relu and value < real(0) else value, task.output)
+    total = fma(total, scale, widen(task.shift[channel]) if task.shifted else real(0))
+    task.output[index] = narrow(real(0) if task.relu and total < real(0) else total, task.output)
 
 
-def finisher(task: Any, channel: Integer, count: int, lanes: int) -> Callable[[Reals], Reals]:
-    """The staged form of `finished`, for `count` channels, spread over `lanes`."""
+def finisher(form: Form, task: Any, channel: Integer, count: int, lanes: int) -> Callable[[Reals], Reals]:
+    """Scales, shifts and activates the sums of `count` channels, spread over `lanes`."""
     scaled, shifted, relu = (flag.nonzero() for flag in (task.scaled, task.shifted, task.relu))
     scale = spread((task.scale + channel).read(count, scaled).where(scaled, 1), count, lanes)
     shift = spread((task.shift + channel).read(count, shifted), count, lanes)
+    if form.activation:
+        return lambda sums: STAGED[form.activation](sums.muladd(scale, shift))
     floor = scale.filled(0).where(relu, -math.inf)
     return lambda sums: sums.muladd(scale, shift).at_least(floor)
 
@@ -86,97 +174,70 @@ def spread(values: Reals, count: int, lanes: int) -> Reals:
 
 
 def summed_rows(
-    form: Form,
-    row_at: Callable[[int], Callable[[int], Reals]],
-    weight: Callable[[int, int], Reals],
-    rereading: bool = False,
+    down: Axis, across: Axis, rows: Rows, factor: Factors, start: Factors, rereading: bool = False
 ) -> Iterator[tuple[int, list[Reals]]]:
-    """Each of `form.unroll` rows of sums, as soon as it is whole. `row_at(r)(c)` reads the window.
+    """Each row of a tile's sums, as soon as it is whole.
 
     A value is read once, and added to every sum that it is part of. `rereading` is for a CPU whose registers
     cannot hold the filter. It keeps LLVM to this order, where that would read all first, and spill it.
     """
     sums: dict[tuple[int, int], Reals] = {}
-    for r in range(reach(form, form.unroll)):
-        value_at, rows = row_at(r), _reached(form, r, form.unroll)
-        for c in range(reach(form, form.cols)):
+    places, cols = down.places(), range(across.outputs)
+    last = {i: r for r, links in places.items() for i, _ in links}
+    for r, links in places.items():
+        value_at = rows(r)
+        for c, sideways in across.places().items():
             value = value_at(c)
-            for (i, a), (j, b) in itertools.product(rows, _reached(form, c, form.cols)):
-                sums[i, j] = value.muladd(weight(a, b), sums.get((i, j)) or value.filled(0))
-        if rereading:
-            for (i, _), j in itertools.product(rows, range(form.cols)):
+            for (i, a), (j, b) in itertools.product(links, sideways):
+                sums[i, j] = value.muladd(factor(a, b), sums.get((i, j)) or start(i, j))
+        for (i, _), j in itertools.product(links if rereading else (), cols):
+            if (i, j) in sums:
                 sums[i, j].materialize()
-        for i, a in rows:
-            if a == form.size - 1:
-                yield i, [sums.pop((i, j)) for j in range(form.cols)]
+        for i, _ in links:
+            if last[i] == r:
+                yield i, [sums.get((i, j)) or start(i, j) for j in cols]
+    for i in sorted(set(range(down.outputs)) - set(last)):
+        yield i, [start(i, j) for j in cols]
 
 
-def reach(form: Form, outputs: int) -> int:
-    return (outputs - 1) * form.stride + form.size
+def convolved(
+    form: Form,
+    bands: Scalar,
+    rows: Callable[[Integer], Rows],
+    weights: Callable[[Integer], Factors],
+    zero: Reals,
+    rereading: bool = False,
+) -> Iterator[tuple[int, list[Reals]]]:
+    """`summed_rows` over a whole filter. `rows` and `weights` begin at a given row of the filter."""
+    down, across = form.down, form.across
+    if not form.banded:
+        return summed_rows(down, across, rows(0), weights(0), lambda i, j: zero, rereading)
 
-
-def _reached(form: Form, place: int, outputs: int) -> list[tuple[int, int]]:
-    """The outputs whose windows hold `place`, each with its tap."""
-    return [(i, place - i * form.stride) for i in range(outputs) if 0 <= place - i * form.stride < form.size]
-
-
-def first_rows(
-    form: Form, looped: bool, row: Scalar, tiles: Any, weight: Callable[[int, int], Reals]
-) -> Iterator[Scalar]:
-    """That of each unrolled step of a tile. `weight` is cached, and is read before any loop."""
-    if not looped:
-        yield row
-        return
-    for a, b in itertools.product(range(form.size), repeat=2):
-        weight(a, b)
-    for step in (tiles.rows.short() // form.unroll).steps():
-        yield row + step * form.unroll
-
-
-def channel_lanes(g: Geometry, most: int) -> tuple[int, int]:
-    """Up to `most` output channels that make a vector, and the input channels that they read.
-
-    The second is 0 with a multiplier of 1, which saves a division.
-    """
-    lanes = 1 << min(most, g.out_channels).bit_length() - 1
-    while lanes % g.multiplier and g.multiplier % lanes:
-        lanes //= 2
-    return lanes, max(lanes // g.multiplier, 1) * (g.multiplier > 1)
-
-
-def across_channels(form: Form, looped: bool, lanes: int, sources: int, rereading: bool = False) -> Any:
-    """The tile of NHWC, on both devices. Each of its sums is a vector of neighbouring channels."""
-
-    @staged
-    def tile(task: Any, g: Any, tiles: Any, image: Scalar, channel: Scalar, row: Scalar, col: Scalar) -> None:
-        channels, outputs, row, col = g.channels.short(), g.out_channels.short(), row.short(), col.short()
-        row_step, out_step = g.width.short() * channels, g.out_width.short() * outputs
-        weight = functools.lru_cache(0 if rereading else None)(
-            lambda a, b: (task.weight + channel).skipping(a * form.size + b, outputs).read(lanes)
+    def add_band(band: Scalar, sums: list[Reals]) -> list[Reals]:
+        found = summed_rows(
+            down, across, rows(band), weights(band), lambda i, j: sums[i * across.outputs + j], rereading
         )
-        finish = finisher(task, channel, lanes, lanes)
-        left = col * form.stride - g.left.short()
-        in_cols = [(left + c).within(g.width.short()) for c in range(reach(form, form.cols))]
-        out_cols = [(col + j).within(g.out_width.short()) for j in range(form.cols)]
-        source = channel.short() // g.multiplier.short() if sources else channel
+        return [total for _, row in found for total in row]
 
-        for first in first_rows(form, looped, row, tiles, weight):
-            top = first * form.stride - g.top.short()
-            x = task.x + ((image * g.height + top) * g.width + left) * g.channels + source
-            output = (
-                task.output + ((image * g.out_height + first) * g.out_width + col) * g.out_channels + channel
-            )
+    sums = bands.folded(add_band, [zero] * (down.outputs * across.outputs))
+    return enumerate(sums[first : first + across.outputs] for first in range(0, len(sums), across.outputs))
 
-            def row_at(r: int, x: Any = x, top: Scalar = top) -> Callable[[int], Reals]:
-                start, inside = x.skipping(r, row_step), (top + r).within(g.height.short())
-                count = sources or lanes
-                return lambda c: spread(
-                    start.skipping(c, channels).read(count, inside & in_cols[c]), count, lanes
-                )
 
-            for i, sums in summed_rows(form, row_at, weight, rereading):
-                start, inside = output.skipping(i, out_step), (first + i).within(g.out_height.short())
-                for j, total in enumerate(sums):
-                    start.skipping(j, outputs).write(finish(total), inside & out_cols[j])
+def tap_sums(
+    form: Form, rows: Rows, gradient: Factors, start: Callable[[int], Reals], rereading: bool = False
+) -> Iterator[tuple[int, Reals]]:
+    """What a tile adds to `start(tap)` for each tap of `form`, and then for the gradient's own sum."""
+    down, across, total = form.down.swapped(), form.across.swapped(), [start(form.taps)]
+    seen: dict[tuple[int, int], Reals] = {}
 
-    return tile
+    def factor(i: int, j: int) -> Reals:
+        if (i, j) not in seen:
+            seen[i, j] = gradient(i, j)
+            total[0] += seen[i, j]
+        return seen[i, j]
+
+    for a, sums in summed_rows(
+        down, across, rows, factor, lambda a, b: start(a * across.outputs + b), rereading
+    ):
+        yield from enumerate(sums, a * across.outputs)
+    yield form.taps, total[0]

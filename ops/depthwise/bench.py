@@ -13,6 +13,7 @@ from ops.depthwise import api, reference, tiling, torch_form
 from ops.depthwise.geometry import Geometry, geometry_of, is_channels_last, pair
 
 _OPTIONS = ("stride", "padding", "dilation", "layout")
+_STAGED = {"scale_shift": 2, "relu": 3}  # the operations that follow each sum
 
 
 def shapes_of(case: Case) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -34,9 +35,11 @@ def inputs(case: Case) -> tuple[Tensor, Tensor, dict[str, Any]]:
     normal = functools.partial(torch.randn, generator=random, dtype=case.dtype, device=case.device)
     x, weight = map(normal, shapes_of(case))
     options = {name: case.shape[name] for name in _OPTIONS}
-    if case.variant != "conv":
+    if case.variant in _STAGED:
         options |= {name: normal(geometry.out_channels) for name in ("scale", "shift")}
     weight /= math.sqrt(geometry.filter_height * geometry.filter_width)
+    x.requires_grad_(case.variant in ("fwbw", "input_gradient"))
+    weight.requires_grad_(case.variant in ("fwbw", "weight_gradient"))
     return x, weight, options | {"relu": case.variant == "relu"}
 
 
@@ -56,7 +59,11 @@ def tunable(
     from ops.backend.cpu import has_avx512
 
     g = geometry_for(case)
-    rule = tiling.cpu_tile(g, case.dtype, has_avx512()) if x.is_cpu else tiling.cuda_tile(g, case.dtype)
+    g = g.transposed() if case.variant == "input_gradient" else g
+    on_cpu, on_cuda = tiling.cpu_tile, tiling.cuda_tile
+    if case.variant == "weight_gradient":
+        on_cpu, on_cuda = tiling.cpu_weight_tile, tiling.cuda_weight_tile
+    rule = on_cpu(g, case.dtype, has_avx512()) if x.is_cpu else on_cuda(g, case.dtype)
     tile = tiling.Tile(tile_rows, tile_cols, tile_channels, unroll).replacing(rule)
     return ours(
         case, x, weight, options,
@@ -82,7 +89,11 @@ def copy(x: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
 def bytes_moved(case: Case) -> int:
     geometry = geometry_for(case)
     elements = sum(map(math.prod, (*shapes_of(case), geometry.output_shape(case.shape["batch"]))))
-    return (elements + 2 * geometry.out_channels * (case.variant != "conv")) * case.dtype.itemsize
+    if (
+        case.variant == "fwbw"
+    ):  # the backward pass reads the input and the weight again, and writes their like
+        elements = 2 * elements + sum(map(math.prod, shapes_of(case)))
+    return (elements + 2 * geometry.out_channels * (case.variant in _STAGED)) * case.dtype.itemsize
 
 
 def bytes_copied(case: Case) -> int:
@@ -91,9 +102,8 @@ def bytes_copied(case: Case) -> int:
 
 def flops(case: Case) -> int:
     geometry = geometry_for(case)
-    each = 2 * geometry.filter_height * geometry.filter_width + {"conv": 0, "scale_shift": 2}.get(
-        case.variant, 3
-    )
+    passes = 3 if case.variant == "fwbw" else 1
+    each = 2 * passes * geometry.filter_height * geometry.filter_width + _STAGED.get(case.variant, 0)
     return each * math.prod(geometry.output_shape(case.shape["batch"]))
 
 
@@ -102,5 +112,9 @@ def metrics(case: Case) -> dict[str, Any]:
 
 
 def our_metrics(case: Case) -> dict[str, Any]:
-    general = tiling.why_general(geometry_for(case))
-    return metrics(case) | {"notes": [f"it falls back to the general kernel: {general}"] if general else []}
+    g, notes = geometry_for(case), []
+    if reason := tiling.why_general(g):
+        notes.append(f"it falls back to the general kernel: {reason}")
+    if case.variant not in tiling.VARIANTS["forward"] and (reason := tiling.why_torch_backward(g)):
+        notes.append(f"its backward pass falls back to torch's: {reason}")
+    return metrics(case) | {"notes": notes}

@@ -1,40 +1,53 @@
 """CUDA kernels. A thread owns a tile of outputs and keeps its sums in registers; L1 serves the overlaps."""
 
-import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from numba import int64, uint32
+from torch import Tensor
 
 from ops.backend import cuda as backend
-from ops.backend.codegen.floats import fma, widen
-from ops.backend.codegen.staging import Memory, Reals, Scalar, staged
+from ops.backend.codegen.staging import Integer, Reals, Scalar, staged
 from ops.backend.codegen.warp import thread_index
 from ops.backend.layout import Definition, helper
+from ops.depthwise import cuda_nchw, nhwc
 from ops.depthwise.arithmetic import (
+    Factors,
     Form,
     Problem,
-    Stages,
+    Rows,
     Tiles,
-    across_channels,
-    channel_lanes,
-    finished,
-    finisher,
-    first_rows,
-    reach,
+    WeightProblem,
+    form_of,
     records,
+    sum_dtype,
     sum_type,
-    summed_rows,
+    tap_sums,
     tiles_of,
+    weight_records,
+    write_one_output,
 )
+from ops.depthwise.cuda_nchw import Pieces
 from ops.depthwise.geometry import Geometry
-from ops.depthwise.tiling import WIDEST_BYTES, Tile, cuda_tile, why_general
+from ops.depthwise.options import Stages
+from ops.depthwise.tiling import WIDEST_BYTES, Tile, cuda_tile, cuda_weight_tile, why_general
 
 THREADS = 128
 BLOCKS_PER_SM = 4
 MOST_TILES = 2**31 - 1
+# About as many as an H100 holds at once. It is fixed, so that every GPU adds in the same order.
+WEIGHT_THREADS = 1 << 16
+
+
+class Shares(NamedTuple):
+    """How the threads of the weight's gradient divide the rows of tiles, over all images."""
+
+    parts: int
+    threads: int  # for each row of a banded filter
+    bands: int
 
 
 def launcher(
@@ -47,81 +60,158 @@ def launcher(
     misalignment: int,
 ) -> Callable[..., None]:
     """Returns a function of the five addresses of `Problem`."""
-    fields, outputs = (batch, *stages, *g), math.prod(g.output_shape(batch))
+    fields, outputs = (batch, *stages.flags(), *g), math.prod(g.output_shape(batch))
     if not why_general(g):
-        widest = WIDEST_BYTES // dtype.itemsize
-        kernel, tiles, lanes = _tiled(dtype, g, asked, math.gcd(misalignment // dtype.itemsize, widest))
+        kernel, tiles, lanes = _tiled(dtype, g, asked, _aligned(dtype, misalignment), stages.activation)
         if (threads := batch * g.out_channels // lanes * tiles.down * tiles.across) <= MOST_TILES:
             return kernel.on(device.index, -(-threads // THREADS), *fields, *tiles)
+        if g.is_upsampled() or stages.activation not in ("", "relu"):
+            raise ValueError(f"a result of {outputs:,} elements is too large for one call: split the batch")
     return _general(dtype).on(device.index, -(-outputs // THREADS), *fields)
 
 
-def _tiled(dtype: torch.dtype, g: Geometry, asked: Tile, aligned: int) -> tuple[backend.Kernel, Tiles, int]:
-    """The kernel, its tiles, and a thread's channels. The inputs are aligned to `aligned` elements."""
-    tile = asked.replacing(cuda_tile(g, dtype))
-    form, looped = (
-        Form(dtype, g.filter_width, g.stride_across, tile.unroll, tile.cols),
-        tile.rows > tile.unroll,
+def weight_launcher(
+    dtype: torch.dtype, device: torch.device, g: Geometry, asked: Tile, batch: int, misalignment: int
+) -> Callable[[int, int], Tensor]:
+    """Returns a function from the addresses of the input and the gradient to a row of sums for each tap."""
+    kernel, tiles, lanes = _of_weight(dtype, g, asked, _aligned(dtype, misalignment))
+    taps = g.filter_height * g.filter_width
+    bands, each = (
+        g.filter_height if form_of(dtype, g, asked).banded else 1,
+        g.channels // lanes * tiles.across,
     )
+    count = min(max(WEIGHT_THREADS // (bands * each), 1), batch * tiles.down)
+    shares = Shares(count, count * each, bands)
+    launch = kernel.on(device.index, -(-bands * shares.threads // THREADS), batch, *g, *tiles, *shares)
+    sizes = (count * tiles.across, g.channels)[:: 1 if g.channels_last else -1]
+
+    def run(x: int, gradient: int) -> Tensor:
+        sums = torch.empty(taps + 1, *sizes, dtype=sum_dtype(dtype), device=device)
+        launch(x, gradient, sums.data_ptr())
+        return sums.sum(1 if g.channels_last else 2)
+
+    return run
+
+
+def _aligned(dtype: torch.dtype, misalignment: int) -> int:
+    return math.gcd(misalignment, WIDEST_BYTES) // dtype.itemsize
+
+
+def _tiled(
+    dtype: torch.dtype, g: Geometry, asked: Tile, aligned: int, activation: str = ""
+) -> tuple[backend.Kernel, Tiles, int]:
+    """The kernel, its tiles, and a thread's channels. The inputs are aligned to `aligned` elements."""
+    tile = asked.replacing(cuda_tile(g, dtype)).upsampled(g)
+    form, looped = form_of(dtype, g, tile, activation), tile.rows > tile.unroll
     tiles = tiles_of(g, tile.rows, tile.cols)
     if g.channels_last:
-        lanes, sources = channel_lanes(g, min(tile.channels, math.gcd(g.out_channels, aligned)))
-        return _nhwc(form, looped, lanes, sources), tiles, lanes
-    piece = math.gcd(g.width, tile.cols * form.stride, aligned)
-    out_piece = math.gcd(g.out_width, tile.cols, WIDEST_BYTES // dtype.itemsize)
-    return _nchw(form, looped, piece, g.left % piece, out_piece), tiles, 1
+        lanes = nhwc.lanes_of(g, min(tile.channels, math.gcd(g.out_channels, aligned)))
+        return _nhwc(form, looped, lanes), tiles, lanes.outputs
+    return (
+        _nchw(form, looped, cuda_nchw.pieces_of(form, g, aligned, WIDEST_BYTES // dtype.itemsize)),
+        tiles,
+        1,
+    )
+
+
+def _of_weight(
+    dtype: torch.dtype, g: Geometry, asked: Tile, aligned: int
+) -> tuple[backend.Kernel, Tiles, int]:
+    tile = asked.replacing(cuda_weight_tile(g, dtype))
+    form, tiles = form_of(dtype, g, tile), tiles_of(g, tile.unroll, tile.cols)
+    if g.channels_last:
+        widest = WIDEST_BYTES // sum_dtype(dtype).itemsize
+        lanes = nhwc.lanes_of(g, min(tile.channels, math.gcd(g.channels, aligned, widest))).outputs
+        return _nhwc_weight(form, lanes), tiles, lanes
+    return _nchw_weight(form, cuda_nchw.pieces_of(form, g, aligned, aligned)), tiles, 1
+
+
+def _first_rows(form: Form, looped: bool, row: Scalar, tiles: Any, weight: Factors) -> Iterator[Scalar]:
+    """That of each unrolled step of a tile. `weight` is cached, and is read before any loop."""
+    if not looped:
+        yield row
+        return
+    for a, b in itertools.product(range(0 if form.banded else form.down.taps), range(form.across.taps)):
+        weight(a, b)
+    for step in (tiles.rows.short() // form.down.outputs).steps():
+        yield row + step * form.down.outputs
+
+
+def _write_tap_sums(
+    form: Form, lanes: int, task: Any, tiles: Any, shares: Any, place: list[Scalar],
+    operands: Callable[[Scalar, Scalar, Integer], tuple[Rows, Factors]],
+) -> None:  # fmt: skip
+    """A thread's sums over its share of the rows of tiles. No other thread writes them, so none is atomic."""
+    band, thread, share = place
+    count, down = shares.parts.short(), tiles.down.short()
+
+    def add_tile(step: Scalar, sums: list[Reals]) -> list[Reals]:
+        number = step * count + share.short()
+        image = number // down
+        given = operands(
+            image, (number - image * down) * form.down.outputs, band.short() if form.banded else 0
+        )
+        return [
+            total for _, total in sorted(tap_sums(form, *given, sums.__getitem__), key=lambda one: one[0])
+        ]
+
+    steps = (task.batch.short() * down - share.short() + count - 1) // count
+    *sums, total = steps.folded(add_tile, [task.x.zeros(lanes)] * (form.taps + 1))
+    first, length = task.sums + thread * lanes, shares.threads * lanes
+    for tap, value in enumerate(sums):
+        (first + (band * form.taps + tap) * length).write(value)
+    (first + shares.bands * form.taps * length).write(total, band.within(1))
 
 
 @backend.kernel(THREADS, BLOCKS_PER_SM)
-def _nhwc(form: Form, looped: bool, lanes: int, sources: int) -> Definition:
-    tile, cols = across_channels(form, looped, lanes, sources), form.cols
+def _nhwc(form: Form, looped: bool, lanes: nhwc.Lanes) -> Definition:
+    cols, count = form.across.outputs, lanes.outputs
+
+    @staged
+    def tile(task: Any, g: Any, tiles: Any, image: Scalar, channel: Scalar, row: Scalar, col: Scalar) -> None:
+        write, weight = nhwc.tile_writer(form, lanes, task, g, image, channel, col.short())
+        for first in _first_rows(form, looped, row.short(), tiles, weight):
+            write(first)
 
     def body(task: Problem, g: Geometry, tiles: Tiles) -> None:
         """Neighbouring threads have neighbouring channels of one tile, so a warp reads whole lines."""
-        rest, vector = _divided(thread_index(THREADS), uint32(g.out_channels) // uint32(lanes))
+        rest, vector = _divided(thread_index(THREADS), uint32(g.out_channels) // uint32(count))
         rest, across = _divided(rest, tiles.across)
         image, down = _divided(rest, tiles.down)
         if image < task.batch:
-            tile((task, g, tiles, image, vector * lanes, down * tiles.rows, across * cols))
+            tile((task, g, tiles, image, vector * count, down * tiles.rows, across * cols))
 
     return Definition(body, records(form.dtype, Tiles))
 
 
 @backend.kernel(THREADS, BLOCKS_PER_SM)
-def _nchw(form: Form, looped: bool, piece: int, skew: int, out_piece: int) -> Definition:
-    """Rows are read in aligned pieces of `piece` elements, and a window begins `skew` before one."""
-    cols = form.cols
+def _nhwc_weight(form: Form, lanes: int) -> Definition:
+    cols = form.across.outputs
+
+    @staged
+    def column(task: Any, g: Any, tiles: Any, shares: Any, place: Any, channel: Scalar, col: Scalar) -> None:
+        operands = nhwc.weight_operands(form, lanes, task, g, channel, col.short())
+        _write_tap_sums(form, lanes, task, tiles, shares, place, operands)
+
+    def body(task: WeightProblem, g: Geometry, tiles: Tiles, shares: Shares) -> None:
+        band, thread = _divided(thread_index(THREADS), shares.threads)
+        rest, vector = _divided(thread, uint32(g.channels) // uint32(lanes))
+        share, across = _divided(rest, tiles.across)
+        if band < shares.bands:
+            column((task, g, tiles, shares, (band, thread, share), vector * lanes, across * cols))
+
+    return Definition(body, weight_records(form.dtype, Tiles, Shares))
+
+
+@backend.kernel(THREADS, BLOCKS_PER_SM)
+def _nchw(form: Form, looped: bool, pieces: Pieces) -> Definition:
+    cols = form.across.outputs
 
     @staged
     def tile(task: Any, g: Any, tiles: Any, plane: Scalar, row: Scalar, col: Scalar) -> None:
-        width, out_width, row, col = g.width.short(), g.out_width.short(), row.short(), col.short()
-        channel = plane - plane.short() // g.out_channels.short() * g.out_channels.short()
-        filters = task.weight + channel * form.size**2
-        weight = functools.cache(lambda a, b: (filters + (a * form.size + b)).read(1))
-        finish = finisher(task, channel, 1, 1)
-        left = col * form.stride - g.left.short() + skew
-        spans = _spans(-skew, reach(form, cols) - skew, piece)
-        in_cols = [(left + start).within(width) for start, _ in spans]
-        out_cols = [(col + j).within(out_width) for j in range(0, cols, out_piece)]
-        source = plane.short() // g.multiplier.short()
-
-        for first in first_rows(form, looped, row, tiles, weight):
-            top = first * form.stride - g.top.short()
-            x = task.x + (g.height * source + top) * g.width + left
-            output = task.output + (plane * g.out_height + first) * g.out_width + col
-
-            def row_at(r: int, x: Memory = x, top: Scalar = top) -> Callable[[int], Reals]:
-                line, inside = x.skipping(r, width), (top + r).within(g.height.short())
-                pieces = zip(spans, in_cols, strict=True)
-                held = Reals.join(
-                    [(line + start).read(count, inside & fits) for (start, count), fits in pieces]
-                )
-                return lambda c: held.picked([c - skew - spans[0][0]])
-
-            for i, sums in summed_rows(form, row_at, weight):
-                line, inside = output.skipping(i, out_width), (first + i).within(g.out_height.short())
-                for j, fits in zip(range(0, cols, out_piece), out_cols, strict=True):
-                    (line + j).write(Reals.join([*map(finish, sums[j : j + out_piece])]), inside & fits)
+        write, weight = cuda_nchw.tile_writer(form, pieces, task, g, plane, col.short())
+        for first in _first_rows(form, looped, row.short(), tiles, weight):
+            write(first)
 
     def body(task: Problem, g: Geometry, tiles: Tiles) -> None:
         """Neighbouring threads have neighbouring tiles of a plane, and small planes share a warp."""
@@ -133,14 +223,23 @@ def _nchw(form: Form, looped: bool, piece: int, skew: int, out_piece: int) -> De
     return Definition(body, records(form.dtype, Tiles))
 
 
-def _spans(start: int, stop: int, piece: int) -> list[tuple[int, int]]:
-    """The first element and the count of the narrowest aligned loads, one a piece, that cover a range."""
-    spans = []
-    for edge in range(start // piece * piece, stop, piece):
-        low, high = max(start, edge), min(stop, edge + piece) - 1
-        count = 1 << ((low - edge) ^ (high - edge)).bit_length()
-        spans.append((low // count * count, count))
-    return spans
+@backend.kernel(THREADS, BLOCKS_PER_SM)
+def _nchw_weight(form: Form, pieces: Pieces) -> Definition:
+    cols = form.across.outputs
+
+    @staged
+    def column(task: Any, g: Any, tiles: Any, shares: Any, place: Any, channel: Scalar, col: Scalar) -> None:
+        operands = cuda_nchw.weight_operands(form, pieces, task, g, channel, col.short())
+        _write_tap_sums(form, 1, task, tiles, shares, place, operands)
+
+    def body(task: WeightProblem, g: Geometry, tiles: Tiles, shares: Shares) -> None:
+        band, thread = _divided(thread_index(THREADS), shares.threads)
+        rest, across = _divided(thread, tiles.across)
+        channel, share = _divided(rest, shares.parts)
+        if band < shares.bands:
+            column((task, g, tiles, shares, (band, thread, share), channel, across * cols))
+
+    return Definition(body, weight_records(form.dtype, Tiles, Shares))
 
 
 @backend.kernel(THREADS)
@@ -150,29 +249,8 @@ def _general(dtype: torch.dtype) -> Definition:
     def body(task: Problem, g: Geometry) -> None:
         """A thread owns one output."""
         index = thread_index(THREADS)
-        if g.channels_last:
-            rest, channel = divmod(index, g.out_channels)
-            rest, col = divmod(rest, g.out_width)
-            image, row = divmod(rest, g.out_height)
-            first, step = image * g.height * g.width * g.channels + channel // g.multiplier, g.channels
-            tap, tap_step = channel, g.out_channels
-        else:
-            rest, col = divmod(index, g.out_width)
-            rest, row = divmod(rest, g.out_height)
-            image, channel = divmod(rest, g.out_channels)
-            first, step = rest // g.multiplier * g.height * g.width, 1
-            tap, tap_step = channel * g.filter_height * g.filter_width, 1
-        if image < task.batch:
-            total = real(0)
-            for a in range(g.filter_height):
-                r = row * g.stride_down + a * g.dilation_down - g.top
-                for b in range(g.filter_width):
-                    c = col * g.stride_across + b * g.dilation_across - g.left
-                    if 0 <= r < g.height and 0 <= c < g.width:
-                        value = widen(task.x[first + (r * g.width + c) * step])
-                        total = fma(value, widen(task.weight[tap]), total)
-                    tap += tap_step
-            task.output[index] = finished(task, total, channel, real)
+        if index < task.batch * g.out_channels * g.out_height * g.out_width:
+            write_one_output(task, g, index, real)
 
     return Definition(body, records(dtype))
 

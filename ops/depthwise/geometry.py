@@ -33,11 +33,41 @@ class Geometry(NamedTuple):
     dilation_across: int
     top: int
     left: int
-    bottom: int
+    bottom: int  # no kernel reads these two
     right: int
     out_channels: int
     out_height: int
     out_width: int
+    # Those of `transposed`, whose input has zeros between its pixels.
+    upsampling_down: int = 1
+    upsampling_across: int = 1
+    phase_down: int = 0
+    phase_across: int = 0
+
+    def reach(self) -> tuple[int, int]:
+        """The rows and the columns that the dilated filter spans."""
+        return (
+            (self.filter_height - 1) * self.dilation_down + 1,
+            (self.filter_width - 1) * self.dilation_across + 1,
+        )
+
+    def is_upsampled(self) -> bool:
+        return self.upsampling_down * self.upsampling_across > 1
+
+    def unmultiplied(self) -> "Geometry":
+        """The same convolution, of an input that has each channel once for each of its filters."""
+        return self._replace(channels=self.out_channels, multiplier=1)
+
+    def transposed(self) -> "Geometry":
+        """With flipped filters, it takes the gradient of `unmultiplied`'s output to that of its input."""
+        (down, across), strides = self.reach(), (self.stride_down, self.stride_across)
+        top, phase_down = divmod(self.top + 1 - down, strides[0])
+        left, phase_across = divmod(self.left + 1 - across, strides[1])
+        return self.unmultiplied()._replace(
+            height=self.out_height, width=self.out_width, out_height=self.height, out_width=self.width,
+            stride_down=1, stride_across=1, upsampling_down=strides[0], upsampling_across=strides[1],
+            top=-top, left=-left, phase_down=phase_down, phase_across=phase_across,
+        )  # fmt: skip
 
     def output_shape(self, batch: int) -> tuple[int, int, int, int]:
         if self.channels_last:

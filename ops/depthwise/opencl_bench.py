@@ -8,7 +8,7 @@ from pyopencl.array import Array
 from torch import Tensor
 
 from ops.backend.case import Case
-from ops.depthwise import bench, opencl
+from ops.depthwise import bench, opencl, tiling
 
 
 class QueuedCase(Case, Protocol):
@@ -20,5 +20,7 @@ def ours(case: QueuedCase, x: Tensor, weight: Tensor, options: dict[str, Any]) -
 
 
 def skip(case: QueuedCase) -> str | None:
+    if case.variant not in tiling.VARIANTS["forward"]:
+        return "the OpenCL kernel has no gradients"
     output = bench.geometry_for(case).output_shape(case.shape["batch"])
     return opencl.why_unfit(case.queue.device, case.dtype, [*bench.shapes_of(case), output])

@@ -2,11 +2,23 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from ops.backend.runtime.checks import one_of
 from ops.backend.runtime.graphs import constants
 from ops.depthwise.geometry import Geometry, Padding, Pair, geometry_of, is_channels_last, pad_counts, pair
+
+
+class Stages(NamedTuple):
+    """What follows the convolution."""
+
+    scaled: bool = False
+    shifted: bool = False
+    activation: str = ""
+
+    def flags(self) -> tuple[bool, bool, bool]:
+        """The last three fields of `Problem`."""
+        return self.scaled, self.shifted, self.activation == "relu"
 
 
 class Options(NamedTuple):
@@ -16,17 +28,17 @@ class Options(NamedTuple):
     padding: Padding
     dilation: Pair
     layout: str
-    scaled: bool
-    shifted: bool
-    relu: bool
+    channels_last: bool  # the axes are NCHW's, in torch's memory format of that name
+    activation: str
     tile: tuple[int | None, ...]
 
     def geometry(self, x: Tensor, weight: Tensor) -> Geometry:
-        return geometry_of(x.shape, weight.shape, self.stride, self.padding, self.dilation, self.layout)
+        """That of the tensors' memory."""
+        found = geometry_of(x.shape, weight.shape, self.stride, self.padding, self.dilation, self.layout)
+        return found._replace(channels_last=1) if self.channels_last else found
 
-    def names(self) -> list[str]:
-        """Those of the call's tensors."""
-        return ["x", "weight"] + ["scale"] * self.scaled + ["shift"] * self.shifted
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
     def flat(self) -> tuple[Any, ...]:
         """In the types that one of torch's operators can take."""
@@ -37,13 +49,14 @@ class Options(NamedTuple):
             pad_counts(self.padding) if rule is None else None,
             pair("dilation", self.dilation, 1),
             "NHWC" if is_channels_last(self.layout) else "NCHW",
-            [self.scaled, self.shifted, one_of("relu", self.relu, (False, True))],
+            self.channels_last,
+            self.activation,
             [one or 0 for one in self.tile],
         )
 
     @staticmethod
     def from_flat(*flat: Any) -> "Options":
-        stride, rule, pads, dilation, layout, (scaled, shifted, relu), tile = flat
+        stride, rule, pads, dilation, *others, tile = flat
         padding = constants(pads) if rule is None else rule
         asked = tuple(one or None for one in constants(tile))
-        return Options(constants(stride), padding, constants(dilation), layout, scaled, shifted, relu, asked)
+        return Options._make([constants(stride), padding, constants(dilation), *others, asked])

@@ -1,7 +1,7 @@
 """The operator on torch's own convolution."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.depthwise.geometry import Geometry
+from ops.depthwise.options import Options
 
 
 def as_torch(x: Tensor, weight: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
@@ -28,10 +29,43 @@ def padded(x: Tensor, geometry: Geometry) -> tuple[Tensor, tuple[int, int]]:
 
 
 def _axes(g: Geometry) -> list[tuple[int, int, int, int]]:
-    return [
-        (g.height, g.top, (g.filter_height - 1) * g.dilation_down + 1, g.stride_down),
-        (g.width, g.left, (g.filter_width - 1) * g.dilation_across + 1, g.stride_across),
-    ]
+    down, across = g.reach()
+    return [(g.height, g.top, down, g.stride_down), (g.width, g.left, across, g.stride_across)]
+
+
+def gradients(
+    gradient: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    needed: Sequence[bool],
+    options: Options,
+) -> list[Tensor | None]:
+    """The `needed` ones of `x`, `weight`, `scale` and the shift. They have gradients themselves."""
+    g = options._replace(channels_last=False).geometry(x, weight)
+    gradient = gradient.permute(0, 3, 1, 2) if g.channels_last else gradient
+    of_shift = gradient.sum((0, 2, 3)) if needed[3] else None
+    if not (gradient.numel() and x.numel()):
+        found = [torch.zeros_like(x), torch.zeros_like(weight), x.new_zeros(g.out_channels), of_shift]
+        return [one if is_needed else None for one, is_needed in zip(found, needed, strict=True)]
+    image, filters = as_torch(x, weight, g)
+    whole, padding = padded(image, g)
+    placement = (g.stride_down, g.stride_across), padding, (g.dilation_down, g.dilation_across)
+    of_scale = None
+    if needed[2]:
+        of_scale = (gradient * functional.conv2d(whole, filters, None, *placement, g.channels)).sum((0, 2, 3))
+    of_x, of_weight, _ = torch.ops.aten.convolution_backward(
+        gradient if scale is None else gradient * scale[:, None, None], whole, filters, None, *placement,
+        False, (0, 0), g.channels, (*needed[:2], False),
+    )  # fmt: skip
+    if needed[0]:
+        if whole is not image:
+            of_x = of_x[:, :, g.top : g.top + g.height, g.left : g.left + g.width]
+        of_x = of_x.permute(0, 2, 3, 1) if g.channels_last else of_x
+    if needed[1]:
+        of_weight = of_weight.reshape(g.channels, g.multiplier, g.filter_height, g.filter_width)
+        of_weight = of_weight.permute(2, 3, 0, 1) if g.channels_last else of_weight
+    return [of_x if needed[0] else None, of_weight if needed[1] else None, of_scale, of_shift]
 
 
 def prepared(

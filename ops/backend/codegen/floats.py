@@ -124,34 +124,35 @@ def exp(_: Any, x: Any) -> Any:
     Overflow gives infinity and NaN stays NaN. There is no underflow: arguments under -86 (float32) or
     -707 (float64) count as that limit.
     """
-    single = x == float32
+    return x(x), lambda context, builder, signature, args: exponential(builder, args[0])
+
+
+def exponential(builder: Any, value: Any) -> Any:
+    """Generates `exp`, of a vector too."""
+    real = value.type
+    single = getattr(real, "element", real) == _F32
+    word = ir.IntType(32 if single else 64)
+    integer = ir.VectorType(word, real.count) if isinstance(real, ir.VectorType) else word
     fraction_bits, bias, degree = (23, 127, 7) if single else (52, 1023, 13)
     low, high = (-86.0, 89.0) if single else (-707.0, 710.0)
     ln2 = float(float32(math.log(2))) if single else math.log(2)
     ln2_rest = math.log(2) - ln2 + 2.3190468138462996e-17  # the last term is ln 2 less its float64
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        [value] = args
-        real, integer = value.type, ir.IntType(x.bitwidth)
-        value = builder.select(builder.fcmp_ordered("<", value, real(low)), real(low), value)
-        value = builder.select(builder.fcmp_ordered(">", value, real(high)), real(high), value)
+    value = builder.select(builder.fcmp_ordered("<", value, real(low)), real(low), value)
+    value = builder.select(builder.fcmp_ordered(">", value, real(high)), real(high), value)
 
-        # value = k * ln 2 + r. Adding `shifter` rounds k to an integer in the sum's lowest bits.
-        shifter = real(1.5 * 2**fraction_bits + bias - 1)
-        shifted = real_function(builder, "fma", value, real(1 / math.log(2)), shifter)
-        k = builder.fsub(shifted, shifter)
-        r = real_function(
-            builder, "fma", k, real(-ln2_rest), real_function(builder, "fma", k, real(-ln2), value)
-        )
+    # value = k * ln 2 + r. Adding `shifter` rounds k to an integer in the sum's lowest bits.
+    shifter = real(1.5 * 2**fraction_bits + bias - 1)
+    shifted = real_function(builder, "fma", value, real(1 / math.log(2)), shifter)
+    k = builder.fsub(shifted, shifter)
+    r = real_function(builder, "fma", k, real(-ln2_rest), real_function(builder, "fma", k, real(-ln2), value))
 
-        # The series is doubled and 2^k halved, since 2^k alone may overflow where the product does not.
-        series = real(2 / math.factorial(degree))
-        for power in reversed(range(degree)):
-            series = real_function(builder, "fma", series, r, real(2 / math.factorial(power)))
-        scale = builder.shl(builder.bitcast(shifted, integer), integer(fraction_bits))
-        return builder.fmul(series, builder.bitcast(scale, real))
-
-    return x(x), generate
+    # The series is doubled and 2^k halved, since 2^k alone may overflow where the product does not.
+    series = real(2 / math.factorial(degree))
+    for power in reversed(range(degree)):
+        series = real_function(builder, "fma", series, r, real(2 / math.factorial(power)))
+    scale = builder.shl(builder.bitcast(shifted, integer), integer(fraction_bits))
+    return builder.fmul(series, builder.bitcast(scale, real))
 
 
 def widened(context: Any, builder: Any, stored: Any, bits: Any) -> Any:

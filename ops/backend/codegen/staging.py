@@ -6,6 +6,8 @@ of any size is unrolled and lives in registers, which Numba's loops leave to the
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -15,13 +17,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ops.backend.codegen.floats import on_cuda, real_function
+from ops.backend.codegen.floats import exponential, on_cuda, real_function
 from ops.backend.codegen.loops import prefetch_at
 from ops.backend.codegen.raw import joined, lanes_of, load_global, store_global
-from ops.backend.codegen.vectors import decoded, encoded
+from ops.backend.codegen.vectors import decoded, encoded_quickly
 from ops.backend.layout import FLOAT16_BITS
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+# The elements by which a CPU's access may be moved after its condition is applied.
+MOST_OFFSET = 256
 
 Integer: TypeAlias = "Scalar | int"
 Condition: TypeAlias = "Scalar | bool"
@@ -95,6 +100,13 @@ class Scalar:
         with cgutils.for_range(self.builder, self.value, intp=self.value.type) as loop:
             yield Scalar(self.builder, loop.index)
 
+    def branches(self) -> Iterator[bool]:
+        """An `if` and its `else` in the kernel, as two turns of a loop. The same holds as for `steps`."""
+        with self.builder.if_else(self.value) as blocks:
+            for holds, block in zip((True, False), blocks, strict=True):
+                with block:
+                    yield holds
+
     def folded(
         self, step: Callable[["Scalar", list["Reals"]], list["Reals"]], start: list["Reals"]
     ) -> list["Reals"]:
@@ -135,6 +147,11 @@ class Reals:
         mask = ir.VectorType(_I32, len(places))(list(places))
         return Reals(self.builder, [self.builder.shuffle_vector(self.parts[0], self.parts[0], mask)])
 
+    def mixed(self, other: "Reals", places: Sequence[int]) -> "Reals":
+        """On the CPU alone: `picked`, from its lanes and then `other`'s."""
+        mask = ir.VectorType(_I32, len(places))(list(places))
+        return self._each(lambda a, b: self.builder.shuffle_vector(a, b, mask), other)
+
     def filled(self, constant: float) -> "Reals":
         return self._each(lambda part: part.type(float(constant)))
 
@@ -146,15 +163,25 @@ class Reals:
         return self._each(lambda *parts: real_function(self.builder, "fma", *parts), factor, addend)
 
     def at_least(self, floor: "Reals") -> "Reals":
-        """NaN stays NaN."""
+        """NaN stays NaN, as in `at_most`."""
+        return self._limited("max", ">", floor)
 
-        def greater(value: Any, least: Any) -> Any:
-            if value.type == ir.FloatType():  # a scalar, so this is CUDA
-                kind = ir.FunctionType(value.type, [value.type] * 2)
-                return self.builder.asm(kind, "max.NaN.f32 $0, $1, $2;", "=f,f,f", [value, least], False)
-            return self.builder.select(self.builder.fcmp_ordered(">", least, value), least, value)
+    def at_most(self, ceiling: "Reals") -> "Reals":
+        return self._limited("min", "<", ceiling)
 
-        return self._each(greater, floor)
+    def exp(self) -> "Reals":
+        """On CUDA this is the hardware's estimate, as is `reciprocal`: float32, but for its last bits."""
+        if on_cuda(self.builder):
+            return (self * self.filled(1 / math.log(2)))._by("ex2.approx.ftz")
+        return self._each(lambda part: exponential(self.builder, part))
+
+    def reciprocal(self) -> "Reals":
+        if on_cuda(self.builder):
+            return self._by("rcp.approx.ftz")
+        return self.filled(1)._each(self.builder.fdiv, self)
+
+    def __add__(self, other: "Reals") -> "Reals":
+        return self._each(self.builder.fadd, other)
 
     def __mul__(self, other: "Reals") -> "Reals":
         return self._each(self.builder.fmul, other)
@@ -177,6 +204,21 @@ class Reals:
         slot.align = 64  # which aligns the stack, and so any spills
         builder.store(value, slot)
         builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r,~{memory}", [slot], True)
+
+    def _limited(self, instruction: str, beyond: str, limit: "Reals") -> "Reals":
+        builder = self.builder
+        if self.parts[0].type == ir.FloatType():  # a scalar, so this is CUDA
+            return self._by(f"{instruction}.NaN", limit)
+        return self._each(lambda a, b: builder.select(builder.fcmp_ordered(beyond, b, a), b, a), limit)
+
+    def _by(self, instruction: str, *others: "Reals") -> "Reals":
+        """One of PTX's, on float32."""
+        count = len(others) + 1
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * count)
+        code = f"{instruction}.f32 {', '.join(f'${place}' for place in range(count + 1))};"
+        return self._each(
+            lambda *parts: self.builder.asm(kind, code, "=f" + ",f" * count, parts, False), *others
+        )
 
     def _each(self, operation: Callable[..., Any], *others: "Reals") -> "Reals":
         columns = zip(self.parts, *(other.parts for other in others), strict=True)
@@ -275,27 +317,38 @@ class Memory:
         address = self.builder.asm(ir.FunctionType(_I64, [_I32, _I64]), code, "=l,r,l", given, False)
         return dataclasses.replace(self, address=self.builder.inttoptr(address, self.address.type))
 
-    def read(self, count: int, when: Condition = True) -> Reals:
-        """What is not read is zero."""
-        builder, kind = self.builder, ir.VectorType(ir.IntType(self.stored.bitwidth), count)
+    def zeros(self, count: int) -> Reals:
+        """Of the type that `read` gives."""
+        real = ir.DoubleType() if self.stored.bitwidth == 64 else ir.FloatType()
+        parts = [real(0.0)] * count if on_cuda(self.builder) else [ir.VectorType(real, count)(None)]
+        return Reals(self.builder, parts)
+
+    def read(self, count: int, when: Condition = True, offset: Integer = 0) -> Reals:
+        """What is not read is zero. `offset` is for a CPU's loop, in which `when` then costs nothing."""
+        builder, element = self.builder, ir.IntType(self.stored.bitwidth)
         if on_cuda(builder):
             raw = load_global(builder, "nc", self.address, count * self.stored.bitwidth, flag_of(when))
             return Reals(builder, lanes_of(builder, decoded(self.context, builder, self.stored, raw, count)))
-        zeros = builder.module.globals.get(name := f"zeros_{count}x{self.stored.bitwidth}")
-        zeros = zeros or cgutils.global_constant(builder.module, name, kind(None))
-        raw = builder.load(self._or(zeros, when), align=self.stored.bitwidth // 8)
+        zeros = builder.module.globals.get(name := f"zeros_{count}x{element.width}")
+        if not zeros:
+            zeros = cgutils.global_constant(
+                builder.module, name, ir.ArrayType(element, MOST_OFFSET + count)(None)
+            )
+            zeros.align = 64
+        raw = builder.load(self._or(zeros, when, offset, count), align=element.width // 8)
         return Reals(builder, [decoded(self.context, builder, self.stored, raw, count)])
 
-    def write(self, values: Reals, when: Condition = True) -> None:
+    def write(self, values: Reals, when: Condition = True, offset: Integer = 0) -> None:
         builder = self.builder
         vector = joined(builder, values.parts) if on_cuda(builder) else values.parts[0]
-        raw = encoded(self.context, builder, self.stored, vector)
+        raw = encoded_quickly(self.context, builder, self.stored, vector)
         if on_cuda(builder):
             store_global(builder, self.address, raw, flag_of(when))
         else:
-            raw = builder.bitcast(raw, ir.VectorType(ir.IntType(self.stored.bitwidth), vector.type.count))
-            bin_ = cgutils.alloca_once(builder, raw.type)
-            builder.store(raw, self._or(bin_, when), align=self.stored.bitwidth // 8)
+            address = self._or(_bin(builder.function, builder), when, offset, vector.type.count)
+            builder.store(
+                builder.bitcast(raw, address.type.pointee), address, align=self.stored.bitwidth // 8
+            )
 
     def integer(self) -> Scalar:
         """Reads one element of a pointer to int64."""
@@ -319,9 +372,22 @@ class Memory:
         """On the CPU alone. The address need not be valid."""
         prefetch_at(self.builder, self.address)
 
-    def _or(self, other: Any, when: Condition) -> Any:
-        address = self.builder.bitcast(self.address, other.type)
-        return self.builder.select(when.value, address, other) if isinstance(when, Scalar) else address
+    def _or(self, other: Any, when: Condition, offset: Integer, count: int) -> Any:
+        builder, address = self.builder, self.address
+        if isinstance(when, Scalar):
+            address = builder.select(when.value, address, builder.bitcast(other, address.type))
+        moved = dataclasses.replace(self, address=address) + offset
+        return builder.bitcast(
+            moved.address, ir.VectorType(ir.IntType(self.stored.bitwidth), count).as_pointer()
+        )
+
+
+@functools.lru_cache(1)
+def _bin(function: Any, builder: Any) -> Any:
+    """Where a function's unwanted writes go."""
+    slot = cgutils.alloca_once(builder, ir.ArrayType(_I64, 2 * MOST_OFFSET))
+    slot.align = 64
+    return slot
 
 
 def flag_of(when: Condition) -> Any:

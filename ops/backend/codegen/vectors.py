@@ -99,6 +99,16 @@ def encoded(context: Any, builder: Any, stored: Any, values: Any) -> Any:
     return builder.bitcast(result, ir.IntType(lanes * stored.bitwidth))
 
 
+def encoded_quickly(context: Any, builder: Any, stored: Any, values: Any) -> Any:
+    """`encoded`, by any instruction that the CPU has for bfloat16. That takes sizes under 2^-126 to zero."""
+    lanes = values.type.count
+    if stored != BFLOAT16_BITS or lanes != 16 or on_cuda(builder) or not cpu_has(context, "avx512bf16"):
+        return encoded(context, builder, stored, values)
+    kind = ir.FunctionType(ir.VectorType(_I16, lanes), [values.type])
+    convert = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.cvtneps2bf16.512")
+    return builder.bitcast(builder.call(convert, [values]), ir.IntType(16 * lanes))
+
+
 @intrinsic(prefer_literal=True)
 def unpack(_: Any, raw: Any, bits: Any) -> Any:
     """The unsigned codes of 8, 4 or 2 bits in `raw`, lowest first."""

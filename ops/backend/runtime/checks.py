@@ -87,6 +87,11 @@ def kernels_for(family: str, device: torch.device) -> ModuleType:
     return importlib.import_module(f"{family}.{device.type}")
 
 
+def has_kernels(tensor: torch.Tensor) -> bool:
+    """Whether it is on a kind of device that the library serves."""
+    return tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)
+
+
 def missing_for_cuda() -> str | None:
     """Why CUDA kernels cannot be compiled and run, if they cannot."""
     if torch.version.hip:

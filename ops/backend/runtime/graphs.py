@@ -5,10 +5,24 @@ from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar, cast
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from ops.backend.runtime.torch_private import TRACED, count_dispatch_modes, is_jit_tracing
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a call must be one of torch's operators: something records those, or `tensor` has no values."""
+    return (
+        is_compiling()
+        or type(tensor) in TRACED
+        or tensor.is_meta
+        or is_jit_tracing()
+        or count_dispatch_modes() > 0
+    )
 
 
 def constants(values: Iterable[int]) -> tuple[int, ...]:

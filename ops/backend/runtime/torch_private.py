@@ -107,6 +107,18 @@ is_jit_tracing: Callable[[], bool] = _find("torch:_C._is_tracing") or torch.jit.
 # With no way to count them, callers must act as if a mode were active.
 count_dispatch_modes: Callable[[], int] = _find("torch:_C._len_torch_dispatch_stack") or (lambda: 1)
 
+
+def _has_storage(tensor: Tensor) -> bool:
+    try:
+        tensor.untyped_storage()
+    except NotImplementedError:
+        return False
+    return True
+
+
+# A tensor inside `vmap` or another of `torch.func`'s transforms has none.
+has_storage: Callable[[Tensor], bool] = _find("torch:_C._has_storage") or _has_storage
+
 if hasattr(forward_ad, "_current_level"):
 
     def in_forward_ad() -> bool:
@@ -190,6 +202,11 @@ def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
         return module._modules
     below = module.named_modules(remove_duplicate=False)
     return {name: child for name, child in below if name and "." not in name}
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Where that cannot be told, it may have."""
+    return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
 
 
 def buffers_of(module: nn.Module) -> Mapping[str, Any]:

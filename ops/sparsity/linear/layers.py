@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ops.backend.runtime.tables import table
 from ops.backend.runtime.torch_private import parameters_of
 from ops.sparsity.linear import walk
 from ops.sparsity.linear.stored import Stored
@@ -46,12 +47,8 @@ class Summary:
             lines.append(
                 (one.name, "x".join(map(str, one.shape)), one.form, next(sizes), next(sizes), error, one.note)
             )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = (
-            "  ".join(map(format, line, map("{}{}".format, "<<<>>><", widths))).rstrip() for line in lines
-        )
         count = sum(one.form != "dense" for one in self.layers)
-        return "\n".join(table) + (
+        return table(lines, "<<<>>><") + (
             f"\n{count} of {len(self.layers)} linear layers are converted. The parameters take "
             f"{self.stored_bytes / 1e6:,.2f} MB, which saves {self.saved_bytes / 1e6:,.2f} MB."
         )

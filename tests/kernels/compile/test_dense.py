@@ -181,10 +181,11 @@ def test_the_operators_are_registered_rightly(batch, device):
     module = embeddings.TableBatchedEmbeddingBag(*tables)
     buffers = module.weights, module.bounds_check_warning.fill_(7)
     assert_registered_rightly(OPERATORS.look_up, *buffers, list(inputs), module._options.text)
-    options = [2, 2], "SAME", None, [1, 1], "NCHW", [True] * 3, [0] * 4
-    assert_registered_rightly(
-        OPERATORS.depthwise_conv2d, convolution_inputs("fused", batch, device), *options
-    )
+    options = [2, 2], "SAME", None, [1, 1], "NCHW", batch == 5, "relu", [0] * 4
+    tensors = convolution_inputs("fused", batch, device)
+    assert_registered_rightly(OPERATORS.depthwise_conv2d, *tensors, *options)
+    tensors = [one.detach() for one in (OPERATORS.depthwise_conv2d(*tensors, *options), *tensors[:3])]
+    assert_registered_rightly(OPERATORS.depthwise_conv2d_backward, *tensors, [True] * 4, *options)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from ops.backend.runtime.plans import planned
-from ops.depthwise import api
+from ops.depthwise import launches
 
 
 @pytest.fixture
@@ -11,6 +11,8 @@ def launched(monkeypatch):
     from ops.depthwise import cuda
     from tests.support import emulator
 
-    monkeypatch.setattr(api, "kernels_for", lambda family, device: cuda)
-    monkeypatch.setattr(api, "_run", planned(api._plan, batched=[0]))
+    monkeypatch.setattr(launches, "kernels_for", lambda family, device: cuda)
+    monkeypatch.setattr(launches, "_forward", planned(launches._plan_forward, [0], strided=True))
+    monkeypatch.setattr(launches, "_backward", planned(launches._plan_backward, [0, 1], strided=True))
+    monkeypatch.setattr(cuda, "WEIGHT_THREADS", 64)  # so that a thread has several tiles
     return emulator.install(monkeypatch)

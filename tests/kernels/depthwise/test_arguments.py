@@ -40,7 +40,9 @@ from tests.kernels.depthwise.support import arguments
         ({"scale": 2.0}, TypeError, "scale must be a tensor"),
         ({"tile_rows": 0}, ValueError, "tile_rows must be at least 1"),
         ({"unroll": 17}, ValueError, "unroll may be at most 16"),
-        ({"tile_cols": 2, "dilation": 2}, ValueError, "tile_cols does not apply here: .* without dilation"),
+        ({"tile_cols": 2, "stride": 5}, ValueError, "tile_cols does not apply here: .* strides of up to 4"),
+        ({"activation": "tanh", "relu": False}, ValueError, "activation must be 'relu' or 'relu6' or"),
+        ({"activation": "silu"}, ValueError, "relu=True cannot go with activation='silu'"),
     ],
 )
 def test_a_wrong_argument_is_named(change, error, words):

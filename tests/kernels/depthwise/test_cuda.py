@@ -20,17 +20,21 @@ from tests.kernels.embeddings.support import assert_same
 
 pytest.importorskip("numba_cuda")
 from ops.depthwise import cuda
-from ops.depthwise.arithmetic import Form
+from ops.depthwise.arithmetic import Axis, Form
+from ops.depthwise.cuda_nchw import Pieces
+from ops.depthwise.nhwc import Lanes
 
 gpu, pooled, both_layouts = pytest.mark.gpu, pytest.mark.pooled, pytest.mark.parametrize("layout", LAYOUTS)
 # Each choice of each kernel stands at least once.
 KERNELS = [
     cuda._general(HALF),
     cuda._general(DOUBLE),
-    cuda._nchw(Form(HALF, 3, 1, 2, 8), True, 8, 1, 8),
-    cuda._nchw(Form(FLOAT, 5, 2, 2, 1), False, 1, 0, 1),
-    cuda._nhwc(Form(BFLOAT, 3, 2, 2, 3), True, 2, 1),
-    cuda._nhwc(Form(FLOAT, 7, 1, 1, 2), False, 1, 0),
+    cuda._nchw(Form(HALF, Axis(2, 1, 3), Axis(8, 1, 3)), True, Pieces(8, 1, 8)),
+    cuda._nchw(Form(FLOAT, Axis(2, 2, 5), Axis(1, 2, 5), activation="gelu"), False, Pieces(1, 0, 1)),
+    cuda._nhwc(Form(BFLOAT, Axis(2, 2, 3), Axis(3, 2, 3), activation="silu"), True, Lanes(2, 1)),
+    cuda._nhwc(Form(FLOAT, Axis(1, 1, 1), Axis(2, 1, 9), banded=True), False, Lanes(1)),
+    cuda._nchw_weight(Form(HALF, Axis(2, 1, 3), Axis(8, 1, 3)), Pieces(8, 1, 8)),
+    cuda._nhwc_weight(Form(HALF, Axis(2, 2, 3), Axis(2, 2, 3)), 2),
 ]
 
 
@@ -67,7 +71,7 @@ def test_the_tuned_tiles_match_the_reference(layout, dtype, size, taps, multipli
 
 @gpu
 @both_layouts
-@pytest.mark.parametrize("taps", [(3, 3), (2, 3)], ids=str)
+@pytest.mark.parametrize("taps", [(3, 3), (2, 3), (9, 9), (1, 65)], ids=str)
 def test_gives_the_same_bits_as_the_cpu(layout, taps):
     named = arguments(layout, (3, 64, 56, 56), taps, device="cuda")
     assert_same(
@@ -95,7 +99,7 @@ def test_it_allocates_only_its_output_and_can_be_captured(layout):
 @gpu
 @pooled
 @both_layouts
-@pytest.mark.parametrize("taps", [(3, 3), (1, 2)], ids=str)
+@pytest.mark.parametrize("taps", [(3, 3), (1, 65)], ids=str)
 def test_more_than_2_to_the_31_elements_work(layout, taps, free_gib):
     free_gib(10)
     named = arguments(layout, (1, 64, 64, 64), taps, dtype=HALF, device="cuda")

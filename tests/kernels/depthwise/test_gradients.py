@@ -1,10 +1,25 @@
+import functools
+import os
+import random
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.autograd import forward_ad
+from torch.nn import functional
 
 from ops.depthwise import depthwise_conv2d, reference
-from tests.kernels.depthwise.support import LAYOUTS, arguments
-from tests.kernels.embeddings.support import normal
+from tests.kernels.depthwise.support import (
+    BFLOAT,
+    FLOAT,
+    HALF,
+    LAYOUTS,
+    arguments,
+    assert_only_rounded,
+    geometry,
+)
+from tests.kernels.embeddings.support import assert_same, normal
 
 TENSORS = ["x", "weight", "scale", "shift"]
 
@@ -24,8 +39,7 @@ def gradients(function, named, wanted, twice=False):
     ("taps", "multiplier", "placement"),
     [
         ((3, 3), 1, {}),
-        ((4, 2), 2, {}),
-        ((3, 2), 1, {"stride": (2, 3), "padding": "TF_SAME"}),
+        ((3, 2), 2, {"stride": (5, 3), "padding": "TF_SAME"}),
         ((2, 3), 3, {"stride": 2, "dilation": 2, "padding": (5, 0, 1, 2)}),
     ],
     ids=str,
@@ -40,6 +54,88 @@ def test_gradients_are_the_references(layout, taps, multiplier, placement, wante
     named = {name: value for name, value in named.items() if name not in dropped}
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         got, want = (gradients(one, named, wanted) for one in (depthwise_conv2d, reference.depthwise_conv2d))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def assert_both_passes_only_round(named):
+    """Each gradient, against float64: its own rounding, and float32's of the terms that it adds."""
+    named = named | {"relu": False}
+    dtype, wanted = named["x"].dtype, [name for name in TENSORS if name in named]
+
+    def run(function, change, upstream=None):
+        leaves = {name: change(named[name]).detach().requires_grad_() for name in wanted}
+        result = function(**named | leaves)
+        if upstream is None:
+            upstream = normal(*result.shape, dtype=dtype, device=result.device, seed=7)
+        return result.detach(), upstream, torch.autograd.grad(result, leaves.values(), change(upstream))
+
+    result, upstream, got = run(depthwise_conv2d, lambda one: one)
+    assert_only_rounded(result, named)
+    *_, want = run(reference.depthwise_conv2d, lambda one: one.cpu().double(), upstream)
+    *_, terms = run(reference.depthwise_conv2d, lambda one: one.cpu().double().abs(), upstream)
+    eps, is_multiplied = torch.finfo(dtype).eps, geometry(named).multiplier > 1
+    for name, found, right, size in zip(wanted, got, want, terms, strict=True):
+        # With a multiplier, each filter's part of the input's gradient is rounded.
+        allowed = (5e-7 + eps / 2 * (is_multiplied and name == "x")) * size + eps / 2 * right.abs() + 1e-7
+        assert found.dtype == dtype
+        assert ((found.cpu() - right).abs() <= allowed).all(), name
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@settings(max_examples=int(os.environ.get("OPSWEEP_GEOMETRIES", "3")))
+@given(seed=st.integers(0, 2**31))
+def test_both_passes_match_float64_over_random_geometries(layout, place, seed):
+    """Each geometry compiles three kernels, so CI draws few."""
+    draw = random.Random(f"{seed} {layout}")
+    taps, stride, dilation = ((draw.randint(1, most), draw.randint(1, most)) for most in (4, 3, 3))
+    size = draw.randint(1, 3), draw.choice([1, 3, 8, 19, 34]), draw.randint(10, 19), draw.randint(10, 24)
+    padding = draw.choice(["SAME", "TF_SAME", "VALID", tuple(draw.randint(0, 7) for _ in range(4))])
+    dtype, multiplier = draw.choice([HALF, BFLOAT, FLOAT]), draw.choice([1, 1, 2, 3])
+    named = arguments(layout, size, taps, multiplier, dtype, place, seed)
+    assert_both_passes_only_round(named | {"stride": stride, "dilation": dilation, "padding": padding})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("size", "taps", "placement"),
+    [
+        ((2, 18, 14, 16), (3, 3), {"stride": 2}),
+        ((2, 16, 7, 7), (7, 7), {}),
+        ((1, 2, 9, 24), (31, 31), {}),
+        ((2, 2, 9, 8), (8, 7), {"dilation": (2, 1), "stride": (1, 2)}),
+    ],
+    ids=str,
+)
+def test_common_and_large_filters_match_float64(layout, size, taps, placement, place):
+    named = arguments(layout, size, taps, dtype=HALF, device=place) | {"padding": "SAME"} | placement
+    assert_both_passes_only_round(named)
+
+
+@pytest.mark.parametrize(
+    ("layout", "size"),
+    [("NCHW", (2, 17, 45, 301)), ("NCHW", (3, 9, 2, 3)), ("NHWC", (2, 261, 5, 8))],
+    ids=str,
+)
+def test_the_cpus_regions_and_runs_of_channels_join_up(layout, size):
+    assert_both_passes_only_round(arguments(layout, size, (2, 3)) | {"padding": "SAME"})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_gradients_have_the_same_bits_from_run_to_run(layout, device):
+    named = arguments(layout, (9, 32, 56, 56), device=device)
+    first, *others = (gradients(depthwise_conv2d, named, TENSORS) for _ in range(4))
+    assert_same(others, [first] * 3)
+
+
+def test_the_backward_pass_is_two_kernels_of_ours(launched):
+    gradients(depthwise_conv2d, arguments("NCHW"), TENSORS)
+    assert ["weight" in name for name in launched] == [False, False, True]
+
+
+def test_an_activation_that_is_not_fused_has_its_gradient():
+    named = arguments("NCHW") | {"relu": False}
+    got = gradients(functools.partial(depthwise_conv2d, activation="silu"), named, TENSORS)
+    want = gradients(lambda **given: functional.silu(reference.depthwise_conv2d(**given)), named, TENSORS)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 

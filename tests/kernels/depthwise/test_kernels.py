@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ops.depthwise import depthwise_conv2d
@@ -22,6 +22,7 @@ from tests.kernels.embeddings.support import assert_same
 
 both_layouts = pytest.mark.parametrize("layout", LAYOUTS)
 SEEDS, PADS = st.integers(0, 2**31), st.integers(0, 4)
+ACTIVATIONS = ["relu", "relu6", "silu", "gelu", "hardswish"]
 STAGES = st.sets(st.sampled_from(["scale", "shift", "relu"]))
 
 
@@ -35,25 +36,25 @@ def without(named, dropped):
     size=st.tuples(st.integers(1, 2), st.integers(1, 5), st.integers(1, 9), st.integers(1, 13)),
     taps=pairs(5),
     multiplier=st.integers(1, 3),
-    stride=pairs(3),
+    stride=st.tuples(st.integers(5, 6), st.integers(1, 3)).flatmap(st.permutations),
     dilation=pairs(3),
     padding=st.sampled_from(["SAME", "TF_SAME", "VALID"]) | PADS | st.tuples(PADS, PADS, PADS, PADS),
     dropped=STAGES,
     seed=SEEDS,
 )
-def test_any_filter_matches_the_reference(
+def test_the_general_kernel_matches_the_reference(
     layout, place, size, taps, multiplier, stride, dilation, padding, dropped, seed
 ):
     named = without(arguments(layout, size, taps, multiplier, FLOAT, place, seed), dropped)
     named |= {"stride": stride, "dilation": dilation, "padding": padding}
-    assume(why_general(geometry(named)))
+    assert why_general(geometry(named))
     assert_right(named)
 
 
 @both_layouts
 def test_the_general_kernel_takes_long_rows_and_sums_in_float32(layout, place):
     size = (1, 2, 2, 601) if layout == "NCHW" else (1, 601, 2, 3)
-    assert_right(arguments(layout, size, (2, 9), dtype=HALF, device=place))
+    assert_right(arguments(layout, size, (2, 65), dtype=HALF, device=place))
 
 
 # The sizes of each change in steps that leave it one kernel, since each takes a second to compile.
@@ -135,6 +136,54 @@ def test_nan_and_infinity_reach_their_own_windows_alone_and_pass_the_relu(layout
     named = arguments(layout, taps=taps, device=place)
     named["x"][0, 4, 4, 4], named["x"][1, 0, 0, 0], named["x"][0, -1, -1, -1] = math.nan, math.inf, -math.inf
     assert assert_right(named).isnan().sum() == math.prod(taps)
+
+
+@both_layouts
+@pytest.mark.parametrize("taps", [(3, 3), (2, 3), (1, 65)], ids=str)
+def test_an_infinite_weight_over_the_padding_gives_nan_in_every_kernel(layout, taps, place):
+    named = arguments(layout, taps=taps, device=place) | {"relu": False}
+    named["weight"][0, 0, 0, 0] = math.inf
+    got = assert_right(named)
+    assert got[0, 0, 0, 0].isnan()
+    assert got.isinf().any() == (taps != (1, 65))
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("activation", "dtype", "taps"),
+    [*((name, FLOAT, (1, 2)) for name in ACTIVATIONS), ("gelu", DOUBLE, (1, 2)), ("silu", FLOAT, (1, 65))],
+    ids=str,
+)
+def test_each_activation_is_torchs(layout, activation, dtype, taps, place):
+    named = without(arguments(layout, taps=taps, dtype=dtype, device=place), ["relu"])
+    named["x"] *= torch.logspace(-3, 2.5, named["x"].numel(), device=place).view_as(named["x"])
+    named["x"][0, 1, 1, 1] = math.nan
+    got = depthwise_conv2d(**named, activation=activation, **{"tile_rows": 1} if taps[1] < 65 else {})
+    want = getattr(torch.nn.functional, activation)(depthwise_conv2d(**named).double())
+    close = 1e-13 if dtype == DOUBLE else 6e-7
+    torch.testing.assert_close(got.double(), want, rtol=close, atol=close, equal_nan=True)
+
+
+def test_channels_last_goes_in_and_comes_out_with_no_copy(place):
+    named = arguments("NCHW", multiplier=2, device=place)
+    expected = assert_right(named)
+    x = named["x"].contiguous(memory_format=torch.channels_last)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        got = depthwise_conv2d(**named | {"x": x})
+    assert not [one for one in profile.events() if "copy" in one.name and [*x.shape] in one.input_shapes]
+    assert got.is_contiguous(memory_format=torch.channels_last)
+    assert_same(got, expected)
+    sliced = depthwise_conv2d(**named | {"x": torch.cat([x, x], 1)[:, 8:]})
+    assert sliced.stride() == got.stride()
+    assert_same(sliced, expected)
+
+
+def test_under_autocast_it_casts_as_conv2d_does(device):
+    named = arguments("NCHW", device=device)
+    cast = {name: one.bfloat16() if torch.is_tensor(one) else one for name, one in named.items()}
+    with torch.autocast(device.type, BFLOAT):
+        got = depthwise_conv2d(**named | {"x": cast["x"]})
+    assert_same(got, depthwise_conv2d(**cast))
 
 
 @both_layouts

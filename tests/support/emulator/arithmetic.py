@@ -91,7 +91,8 @@ def _div(words, a, b):
 
 
 def _rcp(words, a):
-    return ((1 / a).view(np.uint64) >> 32 << 32).view(np.float64) if words[1] == "approx" else 1 / a
+    is_rough = words[1] == "approx" and a.dtype == np.float64
+    return ((1 / a).view(np.uint64) >> 32 << 32).view(np.float64) if is_rough else 1 / a
 
 
 def _setp(words, a, b):
