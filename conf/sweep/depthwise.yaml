@@ -19,5 +19,6 @@ parts:
     threads: 2
     shape: [mobilenet_v2, efficientnet_b0, convnext_t]
     shape.batch: 4
+    timing: quick
     variant: conv
   - {device: opencl, dtype: float}

@@ -14,7 +14,7 @@ from ops.depthwise import cpu_blocks, cpu_nchw, cpu_nhwc
 from ops.depthwise.arithmetic import Problem, form_of, records, sum_dtype, sum_type, write_one_output
 from ops.depthwise.geometry import Geometry
 from ops.depthwise.options import Stages
-from ops.depthwise.tiling import Tile, cpu_tile, cpu_weight_tile, has_long_rows, why_general
+from ops.depthwise.tiling import Tile, cpu_tile, cpu_weight_tile, has_long_rows, is_read_in_place, why_general
 
 # Products that make a thread worth its start.
 GRAIN = 1 << 18
@@ -36,7 +36,7 @@ def launcher(
         kernel = _general(dtype)
     else:
         tile = asked.replacing(cpu_tile(g, dtype, backend.has_avx512())).upsampled(g)
-        family = cpu_nhwc if g.channels_last else cpu_nchw if has_long_rows(g) else cpu_blocks
+        family = cpu_nhwc if is_read_in_place(g) else cpu_nchw if has_long_rows(g) else cpu_blocks
         kernel, fields = family.forward(form_of(dtype, g, tile, stages.activation), g, tile)
     fields, work = (batch, *stages.flags(), *g, *fields), _work(g, batch)
     return lambda *addresses: kernel(backend.count_parts(work, GRAIN), *addresses, *fields)
@@ -47,7 +47,7 @@ def weight_launcher(
 ) -> Callable[[int, int], Tensor]:
     """Returns a function from the addresses of the input and the gradient to a row of sums for each tap."""
     tile = asked.replacing(cpu_weight_tile(g, dtype, backend.has_avx512()))
-    kernel, fields, lanes = (cpu_nhwc if g.channels_last else cpu_blocks).of_weight(
+    kernel, fields, lanes = (cpu_nhwc if is_read_in_place(g) else cpu_blocks).of_weight(
         form_of(dtype, g, tile), g, tile
     )
     fields, work = (batch, *g, *fields), _work(g, batch)

@@ -1,6 +1,6 @@
-"""The CPU's kernels for NCHW that take a block of channels at a time.
+"""The CPU's kernels that take a block of channels at a time: for NCHW, and for large filters in NHWC.
 
-A region of the block's planes is transposed into a window, which has a vector of channels for each pixel and
+A region of the block's planes is copied into a window, which has a vector of channels for each pixel and
 zeros for the padding. So the vectors are full however narrow the planes are, and the tiles test no bounds.
 """
 
@@ -51,6 +51,7 @@ class Window(NamedTuple):
     left: int
     step_down: int  # from one region's to the next
     step_across: int
+    step: int  # from a pixel to the next, in the tensor
 
 
 class Regions(NamedTuple):
@@ -78,12 +79,12 @@ class _Constants(NamedTuple):
 def forward(form: Form, g: Geometry, tile: Tile) -> tuple[Callable[..., None], Any]:
     lanes = _lanes(form.dtype)
     constants = -(-g.out_channels // lanes) * (g.filter_height * g.filter_width + 2)
-    return _with_windows(_blocks(form, lanes), form, g, tile, constants), ()
+    return _with_windows(_blocks(form, lanes, g.channels_last), form, g, tile, constants), ()
 
 
 def of_weight(form: Form, g: Geometry, tile: Tile) -> tuple[Callable[..., None], Any, int]:
     lanes = _lanes(form.dtype)
-    return _with_windows(_blocks_weight(form, lanes), form, g, tile, 0), (), lanes
+    return _with_windows(_blocks_weight(form, lanes, g.channels_last), form, g, tile, 0), (), lanes
 
 
 def _lanes(dtype: torch.dtype) -> int:
@@ -100,9 +101,10 @@ def _with_windows(
     fitting = max(PIXELS // width - down.reach(), 2 * down.reach()) * down.upsampling // down.stride
     rows = _even(g.out_height, min(tile.rows, fitting), down.outputs)
     height = down.start(rows - down.outputs) + down.reach()
+    step = g.channels if g.channels_last else 1
     sizes = [
-        (g.height, g.width, height, width, g.top, g.left, down.start(rows), across.start(cols)),
-        (g.out_height, g.out_width, rows, cols, 0, 0, rows, cols),
+        (g.height, g.width, height, width, g.top, g.left, down.start(rows), across.start(cols), step),
+        (g.out_height, g.out_width, rows, cols, 0, 0, rows, cols, step),
     ]
     places = [
         np.add.outer(np.arange(rows) * cols, np.arange(min(cols, width))) * lanes
@@ -153,7 +155,7 @@ def _transposed(vectors: list[Reals]) -> list[Reals]:
     return vectors
 
 
-def _mover(lanes: int, storing: bool) -> Any:
+def _mover(lanes: int, channels_last: int, storing: bool) -> Any:
     """A helper that copies an overlap to a window from the planes that begin at `starts`, or back."""
 
     @staged
@@ -163,6 +165,19 @@ def _mover(lanes: int, storing: bool) -> Any:
         sources, targets = (cells, planes) if storing else (planes, cells)
         for target, values in zip(targets, _transposed([one.read(lanes) for one in sources]), strict=True):
             target.write(values)
+
+    @staged
+    def vector(pixel: Memory, cell: Memory) -> None:
+        source, target = (cell, pixel) if storing else (pixel, cell)
+        target.write(source.read(lanes))
+
+    @helper
+    def move_pixels(tensor: Pointer, starts: Pointer, window: Pointer, w: Window, overlap: Any) -> None:
+        first, place, rows, cols = overlap
+        for r in range(rows):
+            for c in range(cols):
+                pixel = advance(tensor, starts[0] + (first + r * w.width + c) * w.step)
+                vector((pixel, advance(window, (place + r * w.cols + c) * lanes)))
 
     @helper
     def move(tensor: Pointer, starts: Pointer, window: Pointer, w: Window, overlap: Any) -> None:
@@ -183,12 +198,12 @@ def _mover(lanes: int, storing: bool) -> Any:
                 else:
                     line[w.places[c] + lane] = widen(pixel[starts[lane] + c])
 
-    return move
+    return move_pixels if channels_last else move
 
 
-def _loader(lanes: int) -> Any:
+def _loader(lanes: int, channels_last: int) -> Any:
     """A helper that fills a window, and returns its overlap. The padding stays while that has one shape."""
-    move = _mover(lanes, storing=False)
+    move = _mover(lanes, channels_last, storing=False)
 
     @helper
     def load(tensor: Pointer, starts: Pointer, window: Pointer, w: Window, overlap: Any, last: Any) -> Any:
@@ -215,6 +230,9 @@ def _finder(lanes: int) -> Any:
             plane = image * g.out_channels + min(first + lane, g.out_channels - 1)
             starts[lane] = (plane if g.multiplier == 1 else plane // g.multiplier) * g.height * g.width
             starts[lanes + lane] = plane * g.out_height * g.out_width
+        if g.channels_last:
+            starts[0] = image * g.height * g.width * g.channels + first
+            starts[lanes] = image * g.out_height * g.out_width * g.channels + first
         return block, first, down, across
 
     return find
@@ -240,8 +258,12 @@ def _tiles(
 
 
 @backend.kernel
-def _blocks(form: Form, lanes: int) -> Definition:
-    find, load, store = _finder(lanes), _loader(lanes), _mover(lanes, storing=True)
+def _blocks(form: Form, lanes: int, channels_last: int) -> Definition:
+    find, load, store = (
+        _finder(lanes),
+        _loader(lanes, channels_last),
+        _mover(lanes, channels_last, storing=True),
+    )
 
     @staged
     def compute(task: Any, g: Any, constants: Memory, inputs: Any, outputs: Any) -> None:
@@ -274,7 +296,8 @@ def _blocks(form: Form, lanes: int) -> Definition:
                 constants[lane] = widen(task.scale[channel]) if task.scaled else 1
                 constants[lanes + lane] = widen(task.shift[channel]) if task.shifted else 0
                 for tap in range(taps):
-                    constants[(tap + 2) * lanes + lane] = widen(task.weight[channel * taps + tap])
+                    place = tap * g.channels + channel if channels_last else channel * taps + tap
+                    constants[(tap + 2) * lanes + lane] = widen(task.weight[place])
             held = load(task.x, starts, window, w, _overlap(w, down, across), held)
             compute((task, g, constants, (window, w), (results, out)))
             store(task.output, advance(starts, lanes), results, out, _overlap(out, down, across))
@@ -283,8 +306,8 @@ def _blocks(form: Form, lanes: int) -> Definition:
 
 
 @backend.kernel
-def _blocks_weight(form: Form, lanes: int) -> Definition:
-    find, load = _finder(lanes), _loader(lanes)
+def _blocks_weight(form: Form, lanes: int, channels_last: int) -> Definition:
+    find, load = _finder(lanes), _loader(lanes, channels_last)
 
     @staged
     def compute(g: Any, sums: Memory, inputs: Any, outputs: Any) -> None:

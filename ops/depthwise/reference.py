@@ -27,13 +27,13 @@ def depthwise_conv2d(
         _pads(padding, axis, x.shape[2 + axis], reaches[axis], strides[axis]) for axis in (0, 1)
     )
     padded = torch.nn.functional.pad(x.double(), (left, right, top, bottom))
-    windows = padded.unfold(2, reaches[0], strides[0]).unfold(3, reaches[1], strides[1])[:, :, None]
+    rows, cols = (padded.shape[2 + axis] - reaches[axis] + 1 for axis in (0, 1))
 
-    result = padded.new_zeros(len(x), *weight.shape[:2], *windows.shape[3:5])
+    result = padded.new_zeros(len(x), *weight.shape[:2], -(-rows // strides[0]), -(-cols // strides[1]))
     for a, b in itertools.product(*map(range, weight.shape[2:])):
-        result.addcmul_(
-            windows[..., a * dilations[0], b * dilations[1]], weight[:, :, a, b, None, None].double()
-        )
+        row, col = a * dilations[0], b * dilations[1]
+        under_tap = padded[:, :, None, row : row + rows : strides[0], col : col + cols : strides[1]]
+        result.addcmul_(under_tap, weight[:, :, a, b, None, None].double())
     result = result.flatten(1, 2)
     if scale is not None:
         result = result * scale[:, None, None]

@@ -85,6 +85,11 @@ def has_long_rows(g: Geometry) -> bool:
     return is_long and is_common(g) and not g.channels_last
 
 
+def is_read_in_place(g: Geometry) -> bool:
+    """Whether the CPU's tiles read NHWC itself. A large filter pays for a copy that needs no tests."""
+    return bool(g.channels_last) and not (is_banded(g) and g.multiplier == 1 and g.channels >= 16)
+
+
 def checked(*given: int | None) -> Tile:
     """The public function's last four arguments."""
     for name, value, most in zip(_NAMES, given, _MOST, strict=True):
@@ -178,17 +183,17 @@ def cpu_tile(g: Geometry, dtype: torch.dtype, avx512: bool) -> Tile:
     lanes, small = 8 if dtype == torch.float64 else 16, g.filter_height * g.filter_width <= 9
     if has_long_rows(g):
         return Tile(96, lanes, 1, 2 if small else 7)
-    if not avx512 and g.channels_last:
+    if not avx512 and is_read_in_place(g):
         rows, cols = (2, 2) if small else (1, 4)
     elif not avx512:
         rows, cols = 1, _fitting(g.out_width, 8, 7)
     elif g.is_upsampled():
-        rows, cols = 2, 8
+        rows, cols = (2, 8) if g.out_width % 4 else (4, 4)
     elif small:
-        rows, cols = (4, 2) if g.stride_across > 1 else _small_tile(g)
+        rows, cols = _small_tile(g)
     else:
         rows, cols = 2, _fitting(g.out_width, 8 if is_banded(g) else 4, 7)
-    return Tile(rows if g.channels_last else _MOST.rows, cols, lanes, rows)
+    return Tile(rows if is_read_in_place(g) else _MOST.rows, cols, lanes, rows)
 
 
 def cpu_weight_tile(g: Geometry, dtype: torch.dtype, avx512: bool) -> Tile:
@@ -202,7 +207,8 @@ def cpu_weight_tile(g: Geometry, dtype: torch.dtype, avx512: bool) -> Tile:
 
 
 def _small_tile(g: Geometry) -> tuple[int, int]:
-    return (4, 4) if _fitting(g.out_width, 4, 7) == 4 else (2, 7)
+    cols = _fitting(g.out_width, 4, 7)
+    return 4 if cols == 4 and g.stride_down == 1 else 2, cols
 
 
 def _fitting(side: int, *sizes: int) -> int:

@@ -102,7 +102,7 @@ def test_both_passes_match_float64_over_random_geometries(layout, place, seed):
         ((2, 18, 14, 16), (3, 3), {"stride": 2}),
         ((2, 16, 7, 7), (7, 7), {}),
         ((1, 2, 9, 24), (31, 31), {}),
-        ((2, 2, 9, 8), (8, 7), {"dilation": (2, 1), "stride": (1, 2)}),
+        ((2, 17, 9, 8), (8, 7), {"dilation": (2, 1), "stride": (1, 2)}),
     ],
     ids=str,
 )
