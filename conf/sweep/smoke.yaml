@@ -1,4 +1,6 @@
 description: Every op and variant at its smallest size
-op: glob(*)
 shape: tiny
 timing: quick
+parts:
+  - {op: glob(*)}
+  - {op: depthwise, variant: [fwbw, input_gradient, weight_gradient]}

@@ -11,7 +11,8 @@ from runner.core import rows
 from runner.results import codec
 from tests.support.planning import planned
 
-OTHERS = {"commands", "quality", "decode_cpu", "decode_cuda"}  # than those of `sweep=bench`
+# Than those of `sweep=bench`.
+OTHERS = {"commands", "quality", "decode_cpu", "decode_cuda", "vision_cpu", "vision_cuda"}
 TIMES_US = {"numba": 10.0, "compiled": 30.0, "fbgemm": 25.0}
 
 
@@ -65,7 +66,7 @@ def test_a_table_that_lacks_a_time_is_kept_and_named(page, tmp_path, capsys):
 
     assert main([summary(tmp_path / "cpu.json", "only_on=cpu", edit=make_wrong), "--page", str(page)]) == 0
     changed = {name for name, table in marked(page).items() if table != marked(PAGE)[name]}
-    assert changed == {"calibration_cpu", "depthwise_cpu", "linear_cpu", "semi_cpu"}
+    assert changed == {name for name in tables.TABLES if name.endswith("_cpu")} - {"embeddings_cpu"}
     messages = capsys.readouterr().err
     assert "embeddings_cpu is kept as it was: numba for tbe default on cpu is wrong: it differs" in messages
     assert "mlps is kept as it was: no run has dense" in messages

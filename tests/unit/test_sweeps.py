@@ -100,5 +100,5 @@ def test_smoke_has_every_op_and_variant(tmp_path):
 
 
 def test_every_built_in_sweep_has_a_make_target():
-    named = re.findall(r"(?:sweep=|SWEEP \?= )(\w+)", (ROOT / "Makefile").read_text())
+    named = re.findall(r"(?:(?<!examples )sweep=|SWEEP \?= )(\w+)", (ROOT / "Makefile").read_text())
     assert set(named) == set(Catalog().options("sweep"))

@@ -40,7 +40,8 @@ def test_the_compressed_bytes_are_cusparselts(file, place):
 
 
 @each_golden("mlp")
-def test_the_mlps_and_their_gradients_match_float64(file, place):
+def test_the_mlps_and_their_gradients_match_float64(file, place, monkeypatch):
+    monkeypatch.setattr(mlp, "BY_MAGNITUDE", "")  # xformers' recipe ranks weights by their signed values
     stored = load(file, place)
     x, w1, w2 = (stored[name].requires_grad_() for name in ("x", "w1", "w2"))
     for name in [stored["variant"], *["dense_mask"] * (stored["variant"] == "act24")]:
