@@ -72,5 +72,5 @@ def _step(case: Any, x: Tensor, model: Any, training: bool) -> Callable[[], Tens
 
 def logits(x: Tensor, model: nn.Module, training: bool) -> Tensor:
     with torch.no_grad():
-        result: Tensor = model.double().train(training)(x.double()).logits
+        result: Tensor = copy.deepcopy(model).double().train(training)(x.double()).logits
     return result

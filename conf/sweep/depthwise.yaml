@@ -10,7 +10,7 @@ parts:
     variant: relu
     impl: [numba, torch, compiled]
   - {device: cuda, dtype: float, shape: published, variant: conv, impl: [numba, torch]}
-  - {device: cpu, dtype: [float, bfloat16], threads: 2, shape: training, shape.batch: 8, variant: fwbw}
+  - {device: cpu, dtype: [float, bfloat16], threads: 2, shape: training, shape.batch: 4, variant: fwbw}
   - {device: cuda, dtype: half, shape: training, variant: fwbw}
   - {device: cpu, dtype: float, threads: 2, shape: large_filters, shape.batch: 1, variant: conv}
   - {device: cuda, dtype: half, shape: large_filters, variant: conv}
