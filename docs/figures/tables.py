@@ -188,7 +188,7 @@ def semi_cpu(rows: Lookup) -> Iterator[Line]:
         yield line | {f"`{variant}`": case.over("dense") for variant, case in cases.items()}
 
 
-_training = functools.partial(depthwise_layers, "training", "fwbw", 8)
+_training = functools.partial(depthwise_layers, "training", "fwbw", 4)
 _filters = functools.partial(depthwise_layers, "large_filters", "conv", 1)
 
 TABLES: dict[str, Table] = {
