@@ -1,12 +1,13 @@
 """Converts a model's depthwise layers, and says what became of each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from ops.backend.runtime.tables import table
 from ops.depthwise import folding
-from ops.depthwise.geometry import geometry_of
+from ops.depthwise.geometry import Pair, geometry_of
 from ops.depthwise.layer import DepthwiseConv2d
 from ops.depthwise.tiling import why_torch_backward
 
@@ -88,5 +89,11 @@ def _why_left(layer: nn.Conv2d) -> str | None:
     added = {name for names in own for name in names} - {*vars(_Bare), "__annotations__", "__slotnames__"}
     if not isinstance(layer, DepthwiseConv2d) and (added or "forward" in vars(layer)):
         return f"it is a {type(layer).__name__} with its own {min(added, default='forward')}"
-    shapes = (1, 1, 1, 1), (1, 1, *layer.kernel_size)
-    return why_torch_backward(geometry_of(*shapes, layer.stride, "SAME", layer.dilation, "NCHW"))
+    return why_slower(layer.kernel_size, layer.stride, layer.dilation)
+
+
+def why_slower(filter_size: Sequence[int], stride: Pair, dilation: Pair) -> str | None:
+    """Why our kernels would not speed such a layer up, if they would not."""
+    return why_torch_backward(
+        geometry_of((1, 1, 1, 1), (1, 1, *filter_size), stride, "SAME", dilation, "NCHW")
+    )

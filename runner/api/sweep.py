@@ -58,7 +58,7 @@ def run(
         if name not in (*switches.THREADS, *switches.HOOKS)
     }
     planned = [
-        dataclasses.replace(case, switches=theirs | ({"grad": True} if case.backward else {}))
+        dataclasses.replace(case, switches=theirs | case.switches | ({"grad": True} if case.backward else {}))
         for one in jobs
         for case in cases.of_job(one, catalog)
     ]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from runner.core.errors import UsageError
 
-WITH_OWN_FLAGS = ("report", "compare", "resume", "gate")
+WITH_OWN_FLAGS = ("report", "compare", "resume", "gate", "capture")
 
 
 class _Messages(logging.Handler):

@@ -10,6 +10,7 @@ usage: python -m runner op=NAME [KEY=VALUE,...] [--config-dir DIR]
        python -m runner check PROBLEM CANDIDATE... [KEY=VALUE,...] [--format json]
        python -m runner tune op=NAME [impl=NAME] [budget=100] [KEY=VALUE,...] [--config-dir DIR]
        python -m runner gate REVISION op=NAME [KEY=VALUE,...] [--config-dir DIR]
+       python -m runner capture MODULE.step --out DIR [--modules CLASS,...]
        python -m runner sweep=NAME | list [OP] | doctor | report RUN... | compare OLD NEW | resume RUN
 
 `list` names the ops, and `--help` the keys."""

@@ -14,6 +14,7 @@ opsweep checks and times kernels that YAML describes.
   python -m runner --config-dir DIR op=NAME    your own YAML and modules
   python -m runner check PROBLEM CANDIDATE...  KernelBench or SOL-ExecBench files; --format json
   python -m runner tune op=NAME impl=NAME      search its params; budget=100 tries, or a time like 2m
+  python -m runner capture MOD.step --out DIR  rank a model's operators, and write ops for them
   python -m runner list [OP]                   the ops, or one op's variants, impls and shapes
   python -m runner doctor                      the devices and peers that are here, and what is missing
   python -m runner report RUN...               stored runs as a table and a page; `report --help` has more

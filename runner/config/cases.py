@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from runner.config import inputs, ops, params, secrets, shapes
@@ -10,6 +11,9 @@ from runner.config.schema import Config, count, validated
 from runner.core.case import Case, DeviceSpec, Dtype, Impl, Timing
 from runner.core.errors import UsageError, unknown
 from runner.core.rows import as_json
+
+# In an op with a `step`, these fields say what a case is to the step, and are no part of its shape.
+COUNT, PROFILED = "count", "profiled_us"
 
 
 def of_job(job: Config, catalog: Catalog) -> list[Case]:
@@ -45,12 +49,13 @@ def of_job(job: Config, catalog: Catalog) -> list[Case]:
         for dtype in (Dtype(**config) for config in dtypes):
             cases += [
                 Case(
-                    op.name, op.file, v.name, shape, dtype, device, v.inputs, v.backward, v.baseline,
+                    op.name, op.file, v.name, shape, dtype, device,
+                    inputs.at_shape(v.inputs, shape, Path(op.file), catalog), v.backward, v.baseline,
                     impls[v.name].at(shape), timing, job["seed"], job["repeat"], settings, op.matrix,
                     job.get("profile", False), v.fixed, op.problem, yields_to, secrets.values(job),
-                    budget=budget,
+                    op.switches, budget, step and step | {"dtype": op.dtypes[0], "baseline": v.baseline},
                 )
-                for shape in fields
+                for shape, step in fields
                 for v in variants
             ]  # fmt: skip
     return cases
@@ -108,12 +113,14 @@ def _used_fields(variants: Sequence[ops.Variant]) -> set[str]:
     for variant in variants:
         calls = [call for impl in variant.impls for call in (impl.call, impl.reference)]
         used |= inputs.count_fields(variant.inputs) | inputs.range_fields(variant.inputs)
+        used |= inputs.argument_fields(variant.inputs)
         values = [impl.space.params for impl in variant.impls]
         used |= inputs.named_fields([variant.inputs, values, *(call.kwargs for call in calls)])
     return used
 
 
-def _shapes(job: Config, op: ops.Op, variants: list[ops.Variant]) -> list[shapes.Shape]:
+def _shapes(job: Config, op: ops.Op, variants: list[ops.Variant]) -> list[tuple[shapes.Shape, Config]]:
+    """Each with its part in the op's `step`."""
     known, used, defaults = _known_fields(job, op), _used_fields(variants), op.fields or {}
     overrides = {name: values for name, values in job["shape_overrides"].items() if name in known}
     counts = {name for variant in variants for name in inputs.count_fields(variant.inputs)}
@@ -122,8 +129,9 @@ def _shapes(job: Config, op: ops.Op, variants: list[ops.Variant]) -> list[shapes
     for name in set(op.matrix).difference(known):
         raise unknown("shape field", name, known, f"{op.file}: matrix")
 
-    unique = {}
+    unique: dict[str, tuple[shapes.Shape, Config]] = {}
     for written, file in shapes.expand(job["shape"] or op.shapes, overrides):
+        part = {} if op.step is None else op.step | _part_in_step(written, file or op.file)
         shape = defaults | written
         for name in written.keys() - known:
             raise unknown("shape field", name, known, file)
@@ -141,8 +149,19 @@ def _shapes(job: Config, op: ops.Op, variants: list[ops.Variant]) -> list[shapes
             if isinstance(shape[name], list):
                 raise UsageError(f"{where} must be one number; put a list of values under `grid:`")
             shape[name] = count(shape[name], where)
-        unique[as_json(shape)] = shape
+        _, earlier = unique.get(key := as_json(shape), (shape, {}))
+        unique[key] = (
+            shape,
+            part | {name: part[name] + earlier[name] for name in (COUNT, PROFILED) if earlier},
+        )
     return list(unique.values())
+
+
+def _part_in_step(fields: shapes.Shape, file: str) -> Config:
+    """Takes those out of `fields`."""
+    if type(profiled := fields.pop(PROFILED, 0)) not in (int, float) or not profiled >= 0:
+        raise UsageError(f"{file}: {PROFILED} must be a time in microseconds, not {profiled!r}")
+    return {COUNT: count(fields.pop(COUNT, 1), f"{file}: {COUNT}"), PROFILED: profiled}
 
 
 def _hint(missing: str, shape: shapes.Shape) -> str:

@@ -4,13 +4,14 @@ import math
 import os
 import re
 import shlex
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StrictBool, ValidationInfo
 from typing_extensions import TypedDict
 
 from runner.config.schema import as_list, check_keys
 from runner.core import expressions
+from runner.core.case import AUTO
 
 CODE_KEYS = ("call", "setup", "source")  # an impl has one of them
 MOST_VALUES = 100_000
@@ -26,7 +27,7 @@ def _function(value: Any) -> Any:
 def _count_or_function(value: Any) -> Any:
     if type(value) in (int, float) and not value >= 0:
         raise ValueError("a count must not be negative")
-    return value if type(value) in (int, float) else _function(value)
+    return value if type(value) in (int, float) or value == AUTO else _function(value)
 
 
 def _tolerance(given: Any) -> Any:
@@ -84,6 +85,12 @@ def _backward(given: Any) -> Any:
     return given
 
 
+def _switch_or_auto(given: Any) -> Any:
+    if not isinstance(given, bool) and given != AUTO:
+        raise ValueError(f"expected true, false or {AUTO}, not {given!r:.80}")
+    return given
+
+
 def _level(keys: Any) -> Any:
     """A mapping with those keys. A key with no value is left out."""
 
@@ -137,6 +144,16 @@ class NeedsKeys(TypedDict, total=False):
 _Needs: Any = _level(NeedsKeys)
 
 
+class StepKeys(TypedDict, total=False):
+    time_us: Annotated[float, Field(gt=0, lt=math.inf)]
+    bound: Literal["host", "kernels"]
+    hardware: str
+    threads: int
+
+
+_Step: Any = _level(StepKeys)
+
+
 class SourceKeys(TypedDict, total=False):
     function: str
     outputs: Annotated[list[Any], _Listed]
@@ -169,6 +186,7 @@ class ImplKeys(SourceKeys, total=False):
     default: StrictBool
     yardstick: StrictBool
     inplace: _Positions
+    scratch: _Positions
     probes: StrictBool
     random: StrictBool
     formats: Annotated[tuple[Annotated[str, BeforeValidator(_class_name)], ...], _Listed]
@@ -185,7 +203,7 @@ class VariantKeys(ImplKeys, total=False):
     impls: dict[str, _Impl]
     backward: Annotated[Any, PlainValidator(_backward)]
     fixed: _Positions
-    float64: StrictBool
+    float64: Annotated[Any, PlainValidator(_switch_or_auto)]
     baseline: str
 
 
@@ -200,6 +218,8 @@ class OpKeys(VariantKeys, total=False):
     problem: str
     candidates: Annotated[Any, PlainValidator(_needs_a_problem)]
     shapes: dict[str, Any]
+    step: _Step
+    switches: dict[str, Any]
     matrix: Annotated[list[str], AfterValidator(_two_fields)]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from runner.config import inputs, op_schema, sources
 from runner.config.catalog import FILE, Catalog
 from runner.config.schema import Config, validated
-from runner.core.case import Call, Impl, Needs
+from runner.core.case import AUTO, Call, Impl, Needs
 from runner.core.errors import UsageError, unknown
 from runner.core.space import Space
 
@@ -57,6 +57,8 @@ class Op:
     matrix: tuple[str, ...]  # the two shape fields over which its rows are shown, if any
     problem: str | None
     shapes: Config  # what stands for its default shape file, if it has none
+    step: Config | None  # the model's step that its cases are part of
+    switches: Config
 
 
 def parse(config: Config, catalog: Catalog) -> Op:
@@ -84,6 +86,8 @@ def parse(config: Config, catalog: Catalog) -> Op:
         matrix,
         top.get("problem"),
         top.get("shapes", {}),
+        top.get("step"),
+        top.get("switches", {}),
     )
 
 
@@ -94,10 +98,10 @@ def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) 
         raise UsageError(f"`{where}{'impls' if 'inputs' in level else 'inputs'}` is missing")
     if isinstance(arguments := level["inputs"], list):
         arguments = inputs.parse(arguments, f"{where * ('inputs' in own)}inputs", file, catalog)
-        if level.get("backward") and not any(
-            entry.get("requires_grad") for entry in inputs.tensors(arguments)
-        ):
+        has_gradient = any(entry.get("requires_grad") for entry in inputs.tensors(arguments))
+        if level.get("backward") and not (has_gradient or inputs.argument_fields(arguments)):
             raise UsageError(f"`{where}backward` needs an input with `requires_grad: true`")
+    level["keywords"] = inputs.keywords(arguments, f"{where}inputs")
 
     levels = {impl: _within(level, inner) for impl, inner in level["impls"].items()}
     calls = {}
@@ -123,7 +127,11 @@ def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) 
     # A reference takes the kwargs of the level that names it, not those that tune one impl.
     in_float64 = level.get("float64", not calls[baseline].source)  # which has its types written in it
     shared = _reference(level) or dataclasses.replace(
-        calls[baseline], compile=None, is_baseline=True, in_float64=in_float64
+        calls[baseline],
+        compile=None,
+        is_baseline=True,
+        in_float64=bool(in_float64),
+        may_fall_back=in_float64 == AUTO,
     )
     impls: list[Impl] = []
     for impl, merged in levels.items():
@@ -143,7 +151,13 @@ def _variant(name: str, top: Config, own: Config, file: Path, catalog: Catalog) 
 
 
 def _reference(level: Config) -> Call | None:
-    return Call(level["reference"], level.get("kwargs", {})) if "reference" in level else None
+    return (
+        Call(level["reference"], level.get("kwargs", {}), **_passing(level)) if "reference" in level else None
+    )
+
+
+def _passing(level: Config) -> Config:
+    return {"keywords": level["keywords"], "scratch": level.get("scratch", ())}
 
 
 def _call(level: Config, at: str, file: Path, catalog: Catalog) -> Call:
@@ -152,7 +166,13 @@ def _call(level: Config, at: str, file: Path, catalog: Catalog) -> Call:
     source = sources.parse(level, at, file, catalog) if "source" in level else None
     function = sources.LOADER if source else level["setup" if "setup" in level else "call"]
     return Call(
-        function, level.get("kwargs", {}), first, "setup" in level, level.get("compile"), source=source
+        function,
+        level.get("kwargs", {}),
+        first,
+        "setup" in level,
+        level.get("compile"),
+        source=source,
+        **_passing(level),
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -20,6 +21,7 @@ SCALARS = {
     "int8": "b", "int16": "h", "int32": "i", "int64": "q", "uint8": "B", "uint16": "H", "uint32": "I",
     "uint64": "Q", "float32": "f", "float64": "d", "bool": "?",
 }  # fmt: skip
+AUTO = "auto"  # as `bytes`, `flops` or `float64`: the runner finds out
 OF_A_SOURCE = ".cu.ptx"  # ends the name of the PTX that `dump_code` writes for a source
 PROBLEM_BASELINE = "reference"  # the name of a problem file's own code among its impls
 
@@ -117,7 +119,18 @@ class Call:
     compile: dict[str, Any] | None = None  # torch.compile's options
     is_baseline: bool = False  # that stands in for a missing reference
     in_float64: bool = False
+    may_fall_back: bool = False  # to its own dtype, where float64 does not work
     source: Source | None = None  # `function` then builds it
+    keywords: tuple[str, ...] = ()  # the names by which it takes the last arguments
+    scratch: tuple[int, ...] = ()  # the positions of outputs that are no part of its result
+
+    @property
+    def origin(self) -> str:
+        """What is called, for people to read."""
+        if self.source:
+            return f"{self.source.function} in {os.path.basename(self.source.path)}"
+        module = getattr(self.function, "__module__", None)
+        return f"{module}.{name_of(self.function)}" if module else name_of(self.function)
 
 
 @dataclass(frozen=True)
@@ -162,7 +175,7 @@ class Impl:
     def paths(self) -> list[str]:
         calls = self.call.function, self.reference.function
         named = (*calls, self.check, self.bytes, self.flops, self.metrics, self.skip)
-        return [path for path in named if isinstance(path, str)]
+        return [path for path in named if isinstance(path, str) and path != AUTO]
 
 
 @dataclass(frozen=True)
@@ -187,8 +200,9 @@ class Case:
     problem: str | None = None
     yields_to: tuple[str, ...] = ()  # it is left out where one of these devices is present
     secrets: tuple[str, ...] = ()  # texts from the environment, which nothing stored may depend on
-    switches: dict[str, Any] = field(default_factory=dict)  # torch's, where a Python caller has set them
+    switches: dict[str, Any] = field(default_factory=dict)  # torch's: a Python caller's, or the op's
     budget: Budget | None = None  # for each impl that is tuned
+    step: dict[str, Any] = field(default_factory=dict)  # the model's step that it is part of, with its count
 
     @property
     def label(self) -> str:

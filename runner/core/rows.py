@@ -6,6 +6,7 @@ Values keep their types here. They become text only in `results.codec`, on their
 import functools
 import json
 import math
+import os
 import platform
 import statistics
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -27,9 +28,10 @@ FIGURES = (
 COLUMNS = (
     *KEY, "status", "reason", *FIGURES, "metrics", "notes", "verdict", "baseline", "stopped", "label",
     "settings", "machine", "hardware", "matrix", "manual_code", "profile", "clock", "work", "code",
+    "function", "step",
 )  # fmt: skip
 # The columns that hold neither text nor a figure.
-MAPPINGS = ("shape", "params", "settings", "metrics", "profile", "each_repeat")
+MAPPINGS = ("shape", "params", "settings", "metrics", "profile", "step", "each_repeat")
 LISTS = ("notes", "matrix", "manual_code")
 NOT_FAILED = ("ok", "skipped")
 STATUSES = (*NOT_FAILED, "wrong", "error", "oom", "timeout", "crash")
@@ -119,11 +121,16 @@ def of_case(
             found[mark.index].setdefault(mark.column, []).append(mark.value)
 
     shared: Row = {"settings": dict(sorted(case.settings.items())), "matrix": list(case.matrix)}
-    shared |= {"machine": platform.node(), "hardware": hardware}
+    shared |= {"machine": platform.node(), "hardware": hardware, "step": case.step}
     return [
-        blank() | identity(case, impl) | shared | {"label": impl.label} | found[index]
+        blank() | identity(case, impl) | shared | _names(case, impl) | found[index]
         for index, impl in enumerate(case.impls)
     ]
+
+
+def _names(case: Case, impl: Impl) -> Row:
+    file = case.problem and os.path.basename(impl.call.kwargs.get("file") or case.problem)
+    return {"label": impl.label, "function": file or impl.call.origin}
 
 
 def _figures(case: Case, timed: Timed, baseline: Timed, ceilings: dict[str, float]) -> Row:

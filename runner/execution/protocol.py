@@ -9,6 +9,7 @@ from runner.core.outcome import Failure, Mark, StepKind
 MEASURE = "runner.worker.measure.measure"
 TRYOUT = "runner.worker.tryout"
 DIAGNOSTICS = "runner.worker.diagnostics"
+CAPTURE = "runner.worker.capture.requests"
 OBSERVERS = "runner.worker.observers"
 
 Answer = Callable[[Callable[[Failure | Mark], None]], Any]  # waits for it, and is given a listener

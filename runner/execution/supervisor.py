@@ -44,10 +44,14 @@ class Supervisor:
     """One worker at a time, started when it is needed. What it prints goes to `log`, if there is one."""
 
     def __init__(
-        self, project: Project, log: Path | None = None, tick: Callable[[], None] = lambda: None
+        self,
+        project: Project,
+        log: Path | None = None,
+        tick: Callable[[], None] = lambda: None,
+        start_s: float = START_S,
     ) -> None:
         """`tick` is called while an answer is awaited, and may raise to give up."""
-        self._project, self._tick = project, tick
+        self._project, self._tick, self._start_s = project, tick, start_s
         self._where = f"; see {log.name} in the run's folder" if log else ""
         if not log:
             self._scratch = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -78,7 +82,7 @@ class Supervisor:
             ) from None
         self.start()
         self._logged = self._log.stat().st_size
-        self._deadline.begin(StepKind.HARNESS, 0, START_S)
+        self._deadline.begin(StepKind.HARNESS, 0, self._start_s)
         with contextlib.suppress(OSError):  # a dead worker is found when its answer is read
             self._connection.send_bytes(request)
         return self._answer

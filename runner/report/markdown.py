@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from runner.core.rows import Row
-from runner.report import extras, footnotes, times
+from runner.report import extras, footnotes, prediction, times
 from runner.report.grid import Cell, Grid
 from runner.report.text import printable
 
@@ -36,6 +36,8 @@ def of_run(rows: list[Row]) -> Iterator[str]:
         yield of_grid(grid)
         if trace:
             yield markdown(f"Trace, in the run's folder: {trace}")
+    for grids, sentences in prediction.parts(rows):
+        yield from (*map(of_grid, grids), *map(markdown, sentences))
 
 
 def of_grid(grid: Grid) -> str:

@@ -1,6 +1,7 @@
 """Tables on the terminal."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import IO
 
 from rich import box
@@ -11,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from runner.core.rows import Row
-from runner.report import extras, footnotes, times, tuning
+from runner.report import extras, footnotes, prediction, times, tuning
 from runner.report.grid import Cell, Grid
 from runner.report.text import printable
 from runner.results.tuned import Record
@@ -19,6 +20,7 @@ from runner.results.tuned import Record
 PIPED_WIDTH = 100
 # rich takes a millisecond to lay out each line of a table, so a longer one is only aligned.
 MOST_LAID_OUT = 500
+MOST_UNSPLIT = 7  # columns
 IMPL_WIDTH = 18  # a time, a speed-up, the marks and the padding
 OTHER_WIDTH = 28  # the least for the case and the roofline
 _STYLES = {"winner": "bold green", "tie": "green", "failed": "bold red", "quiet": "dim"}
@@ -51,6 +53,12 @@ def show(rows: list[Row], console: Console) -> None:
         console.print(Text(f"{mark} {printable(text)}", _FOOTNOTE_STYLES[kind]), soft_wrap=True)
     for grid, trace in extras.profiles(rows):
         _show_profile(grid, trace, console)
+    for grids, sentences in prediction.parts(rows):
+        console.print()
+        for grid in grids:
+            show_whole(grid, console)
+        for sentence in sentences:
+            console.print(Text(printable(sentence)), soft_wrap=True)
 
 
 def show_tuning(entries: list[Record], searches: dict[str, list[Record]], console: Console) -> None:
@@ -85,6 +93,23 @@ def show_grid(grid: Grid, console: Console) -> None:
         for line in grid.lines:
             table.add_row(*(_text(line[place]) for place in places))
         _print(table, console)
+
+
+def show_whole(grid: Grid, console: Console) -> None:
+    """Its words fold, so that its figures stay side by side."""
+    if grid.title:
+        console.print(Text(printable(grid.title), "bold"), soft_wrap=True)
+    if len(grid.lines) > MOST_LAID_OUT or len(grid.heads) > MOST_UNSPLIT:
+        show_grid(replace(grid, title=""), console)
+        return
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for head, is_left in zip(grid.heads, grid.aligned_left, strict=True):
+        table.add_column(
+            printable(head), justify="left" if is_left else "right", overflow="fold", no_wrap=not is_left
+        )
+    for line in grid.lines:
+        table.add_row(*map(_text, line))
+    _print(table, console)
 
 
 def show_table(

@@ -1,9 +1,12 @@
 """Words and numbers as tables show them."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from runner.core.rows import Row, case_of, compact
 
+MOST_TENSORS = 3  # of a list, that are shown one by one
 EDITED_MARK = "!"  # of a row that ran edited code
 
 
@@ -62,11 +65,30 @@ def with_case_names(rows: Sequence[Row]) -> list[Row]:
     return [row | {"case": name} for row, name in zip(rows, describe_cases(rows)[1], strict=True)]
 
 
+def field_text(value: Any) -> str:
+    """A tensor that a field describes shows its size, and what is unusual of its dtype and strides."""
+    if isinstance(value, list) and any(isinstance(inner, dict) and "size" in inner for inner in value):
+        return (
+            f"[{','.join(map(field_text, value))}]"
+            if len(value) <= MOST_TENSORS
+            else counted(len(value), "tensor")
+        )
+    if isinstance(value, dict) and value.keys() == {"torch"}:
+        return str(value["torch"])
+    if not (isinstance(value, dict) and isinstance(size := value.get("size"), list)):
+        return compact(value)
+    strides = value.get("strides")
+    layout = "" if not strides else ":T" if strides == [1, *size[:1]] else f":{','.join(map(str, strides))}"
+    if strides and len(size) == 4 and strides == [math.prod(size[1:]), 1, size[1] * size[3], size[1]]:
+        layout = ":NHWC"
+    return f"{value.get('dtype', '')}({'x'.join(map(str, size))}){layout}"
+
+
 def _traits(row: Row) -> dict[str, str]:
     def pairs(column: str) -> dict[str, str]:
         # A switch that is off, or a field with no value, goes without saying.
         words = {
-            name: "" if value is None or value is False else f"{name}={compact(value)}"
+            name: "" if value is None or value is False else f"{name}={field_text(value)}"
             for name, value in row[column].items()
         }
         return {f"{column}.{name}": word for name, word in words.items()}

@@ -10,7 +10,7 @@ from runner.results import migrate
 
 WHOLE = ("samples", "peak_bytes", "kernels", "repeat", "repeats")
 _SEPARATORS = {"notes": "; ", "manual_code": " "}
-_BLANK_IF_EMPTY = ("matrix", "profile")
+_BLANK_IF_EMPTY = ("matrix", "profile", "step")
 _BLANK: Row = dict.fromkeys(COLUMNS, "")
 # The type in which a column is stored as it is used, where that is not text.
 _UNCHANGED = dict.fromkeys(FIGURES, float) | dict.fromkeys(WHOLE, int) | dict.fromkeys((*MAPPINGS, *LISTS))

@@ -129,6 +129,14 @@ def writable(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
+def unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with one element along each axis that is broadcast."""
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0:
+            tensor = tensor.narrow(axis, 0, min(tensor.size(axis), 1))
+    return tensor
+
+
 def leaves(values: Any) -> Iterator[Any]:
     """What is nested in `values`, with a module's parameters and buffers in its place."""
     for leaf in torch_private.tree_leaves(values):

@@ -1,5 +1,6 @@
 """Makes a case's arguments from the op's `inputs`."""
 
+import math
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 from runner.core.errors import UsageError, describe, suggest
 from runner.worker import randomness
-from runner.worker.arguments import extent
+from runner.worker.arguments import extent, unexpanded
 from runner.worker.impls.lookup import find
 from runner.worker.op_case import OpCase
 
@@ -68,14 +69,19 @@ def _argument(entry: Any, case: OpCase, fresh: bool) -> Any:
     if "field" in entry or "value" in entry:
         return case.fill(entry.get("value", entry))
     dtype = getattr(torch, entry["dtype"]) if "dtype" in entry else case.dtype
-    if "size" in entry:
-        tensor = _draw(entry, case, dtype)
+    device = torch.device(entry.get("device", case.device))
+    if "file" not in entry:
+        tensor = _draw(entry, case, dtype, device)
     else:
         tensor = read_file(entry)
         if tensor.is_floating_point() and dtype.is_floating_point and fresh and not entry.get("fixed"):
             tensor = tensor.double() * FRESH_SCALE
         dtype = dtype if tensor.is_floating_point() or "dtype" in entry else tensor.dtype
-        tensor = to_dtype(tensor, dtype).to(case.device, copy=True)  # a copy can be given a guard zone
+        tensor = to_dtype(tensor, dtype).to(device, copy=True)  # a copy can be given a guard zone
+        if "strides" in entry:
+            tensor = tensor.flatten().as_strided(*_layout(entry, case)).detach()
+        elif "size" in entry:
+            tensor = tensor.reshape(_layout(entry, case)[0]).detach()
     return tensor.requires_grad_(entry.get("requires_grad", False))
 
 
@@ -98,12 +104,16 @@ def _numbers(written: list[Any], case: OpCase) -> list[Any]:
     return [case.shape[n] if isinstance(n, str) else n for n in written]
 
 
-def _draw(entry: dict[str, Any], case: OpCase, dtype: torch.dtype) -> torch.Tensor:
+def _layout(entry: dict[str, Any], case: OpCase) -> tuple[list[int], list[int]]:
+    return _numbers(entry["size"], case), _numbers(entry.get("strides", []), case)
+
+
+def _draw(entry: dict[str, Any], case: OpCase, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Floats are drawn in float32 at least: `uniform_` in bfloat16 gives one exact zero in 500."""
-    size, strides = _numbers(entry["size"], case), _numbers(entry.get("strides", []), case)
+    size, strides = _layout(entry, case)
     drawn_as = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
     # Strides may leave gaps or overlap, so the values are drawn for the memory beneath them.
-    tensor = torch.empty([extent(size, strides)] if strides else size, dtype=drawn_as, device=case.device)
+    tensor = torch.empty([extent(size, strides)] if strides else size, dtype=drawn_as, device=device)
     match entry["distribution"]:
         case "normal":
             tensor.normal_(entry.get("mean", 0), entry.get("std", 1))
@@ -111,12 +121,54 @@ def _draw(entry: dict[str, Any], case: OpCase, dtype: torch.dtype) -> torch.Tens
             tensor.log_normal_(entry.get("mean", 0), entry.get("std", 1))
         case "uniform" if dtype.is_floating_point:
             tensor = cast_within(tensor.uniform_(*range_of(entry, case)), *range_of(entry, case), dtype)
-        case "uniform":
+        case "uniform" | "ascending" | "distinct":
             tensor.random_(*range_of(entry, case))
         case constant:
             tensor.fill_(constant == "ones")
     tensor = to_dtype(tensor, dtype)
-    return tensor.as_strided(size, strides).detach() if strides else tensor
+    tensor = tensor.as_strided(size, strides).detach() if strides else tensor
+    if (own := unexpanded(tensor)).numel():
+        if order := _ORDERS.get(entry["distribution"]):
+            own.copy_(order(torch.atleast_1d(own.squeeze()), *range_of(entry, case)).reshape(own.shape))
+        if "masked" in entry:
+            _mask(own, **entry["masked"])
+    return tensor
+
+
+def _ascending(like: torch.Tensor, low: int, high: int) -> torch.Tensor:
+    """In even steps from the first of the range to its last, in each row."""
+    count = like.shape[-1]
+    return (low + torch.arange(count) * (high - 1 - low) // max(count - 1, 1)).expand(like.shape)
+
+
+def _distinct(like: torch.Tensor, low: int, high: int) -> torch.Tensor:
+    """In the whole tensor if the range has enough values, and otherwise in each row."""
+    count = like.numel() if high - low >= like.numel() else like.shape[-1]
+    if high - low < count:
+        raise UsageError(f"the range [{low}, {high}] has fewer than {count} distinct values")
+    rows = like.numel() // count
+    edges = low + torch.arange(count + 1) * (high - low) // count  # one value lies between each two
+    values = edges[:-1] + torch.randint(2**62, (rows, count)) % edges.diff()
+    return values.gather(1, torch.rand(rows, count).argsort())
+
+
+_ORDERS = {"ascending": _ascending, "distinct": _distinct}
+
+
+def _mask(tensor: torch.Tensor, value: float, share: float = 0, above: int | None = None) -> None:
+    """The first of each row is taken last, since attention needs one position in each."""
+    if above is None:
+        order = torch.rand(tensor.shape, device=tensor.device)
+        torch.atleast_1d(order.squeeze())[..., 0] += 1
+        hidden = torch.zeros_like(order, dtype=torch.bool)
+        hidden.view(-1)[order.view(-1).topk(round(share * order.numel()), largest=False, sorted=False)[1]] = (
+            True
+        )
+    else:
+        hidden = torch.ones(tensor.shape[-2:], dtype=torch.bool, device=tensor.device).triu(above + 1)
+    if tensor.is_floating_point() and math.isfinite(value):
+        value = max(value, torch.finfo(tensor.dtype).min)
+    tensor.masked_fill_(hidden, value)
 
 
 def to_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

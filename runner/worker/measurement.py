@@ -108,8 +108,9 @@ class Measurement:
 
     def reference_of(self, trial: Trial) -> Reference:
         if id(call := trial.impl.reference) not in self._references:
-            is_problem = bool(self.case.problem)  # whose author never promised that it runs in float64
-            self._references[id(call)] = Reference(call, self.backward_of(call), self.device, is_problem)
+            # A problem's author never promised that it runs in float64.
+            may_fall_back = call.may_fall_back or bool(self.case.problem)
+            self._references[id(call)] = Reference(call, self.backward_of(call), self.device, may_fall_back)
         return self._references[id(call)]
 
     def backward_of(self, call: Call) -> Backward | None:

@@ -43,9 +43,11 @@ class OpCase:
         )
 
     def fill(self, value: Any) -> Any:
-        """Replaces each `{field: NAME}` within `value` by that field of the shape."""
+        """Replaces each `{field: NAME}` within `value` by that field, and each `{torch: NAME}` by torch's constant."""
         if isinstance(value, dict):
             if value.keys() == {"field"}:
                 return self.shape[value["field"]]
+            if value.keys() == {"torch"}:
+                return self.device if value["torch"] == "device" else getattr(torch, value["torch"])
             return {key: self.fill(inner) for key, inner in value.items()}
         return [self.fill(inner) for inner in value] if isinstance(value, list) else value

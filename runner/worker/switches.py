@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from runner.core.errors import unknown
 from runner.worker import torch_private
 
 _UNKNOWN = "unknown"
@@ -139,6 +140,12 @@ def read(names: Iterable[str] | None = None) -> dict[str, Any]:
     return {name: _read(_SWITCHES[name].read) for name in (_SWITCHES if names is None else names)}
 
 
+def of_kernels() -> dict[str, Any]:
+    """Those that choose the kernels that torch's operators run."""
+    values = read(["matmul_precision", *_ATTRIBUTES.split(), "flush_subnormals"])
+    return {name: value for name, value in values.items() if value != _UNKNOWN}
+
+
 def write(values: dict[str, Any]) -> None:
     for name in sorted(values.keys() & _ORDER.keys(), key=_ORDER.__getitem__):
         if values[name] != _UNKNOWN and _read(_SWITCHES[name].read) != values[name]:
@@ -148,6 +155,8 @@ def write(values: dict[str, Any]) -> None:
 @contextlib.contextmanager
 def changed(values: dict[str, Any]) -> Iterator[None]:
     """Afterwards every switch is as it was."""
+    for name in values.keys() - _SWITCHES.keys():
+        raise unknown("switch", name, _SWITCHES)
     before = read()
     try:
         write(values)

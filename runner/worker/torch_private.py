@@ -156,6 +156,70 @@ def reusable_backward() -> AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def every_operator(on_operator: Callable[[Any, Any, Any], Any]) -> AbstractContextManager[Any]:
+    """Has `on_operator(operator, args, kwargs)` run each operator that has a kernel of its own.
+
+    A subclass of tensors, and an operator that only calls others, first come down to those.
+    """
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    key = torch._C.DispatchKey
+
+    @functools.cache
+    def only_calls_others(func: Any) -> bool:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+            own = key.CPU, key.CUDA, key.CompositeExplicitAutograd
+            return bool(has(key.CompositeImplicitAutograd)) and not any(map(has, own))
+        return False
+
+    class Every(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+                return NotImplemented
+            if not only_calls_others(func):
+                return on_operator(func, args, kwargs or {})
+            with self:
+                return func._op_dk(key.CompositeImplicitAutograd, *args, **kwargs or {})
+
+    return Every()
+
+
+def is_profiling() -> bool:
+    return bool(torch._C._autograd._profiler_enabled())
+
+
+def schema(operator: Any) -> Any:
+    """None for one that takes functions, as `torch.cond` does."""
+    return getattr(operator, "_schema", None)
+
+
+def custom_op_function(operator: Any) -> Callable[..., Any] | None:
+    """What `torch.library.custom_op` made it from."""
+    with contextlib.suppress(AttributeError, KeyError):
+        function: Callable[..., Any] = torch._library.custom_ops.OPDEFS[operator.name()]._init_fn
+        return function
+    return None
+
+
+def registering_files(operator: Any) -> list[str]:
+    with contextlib.suppress(AttributeError):
+        return re.findall(r"registered at (.+?):\d+", torch._C._dispatch_dump(operator.name()))
+    return []
+
+
+def next_autograd_number() -> int:
+    """Autograd numbers the nodes that this thread makes, in order."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def running_autograd_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def watching_operators(
     on_operator: Callable[[str, Callable[[], Any], Any], Any],
 ) -> AbstractContextManager[Any]:

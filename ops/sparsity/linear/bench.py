@@ -32,18 +32,30 @@ def inputs(case: Case) -> tuple[Any, ...]:
     return (x, weight, bias, case.shape["group_size"]) if case.variant == "int4" else (x, weight, bias)
 
 
-def layer_of(weight: Tensor, bias: Tensor) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], len(weight), device="meta")
-    layer.weight, layer.bias = (nn.Parameter(one, requires_grad=False) for one in (weight, bias))
+def layer_of(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
     return layer
 
 
 def config_of(case: Case) -> object:
     if case.variant == "block":
         return configs.BlockSparseWeightConfig(case.shape["blocksize"])
-    if case.variant == "int4":
-        return configs.Int4SemiSparseConfig(case.shape["group_size"])
-    return configs.SemiSparseWeightConfig() if case.variant == "semi" else configs.Int8SemiSparseConfig()
+    return config(case.variant, case.shape["group_size"])
+
+
+def config(format: str, group_size: int) -> object:
+    if format == "int4":
+        return configs.Int4SemiSparseConfig(group_size)
+    return configs.SemiSparseWeightConfig() if format == "semi" else configs.Int8SemiSparseConfig()
+
+
+def converted(weight: Tensor, bias: Tensor | None, config: object) -> nn.Module:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this model ")  # the row says so
+        return api.sparsify_(layer_of(weight, bias), config)
 
 
 def dense(case: Case, x: Tensor, weight: Tensor, bias: Tensor, *unused: object) -> Callable[[], Tensor]:
@@ -98,9 +110,7 @@ def our_metrics(case: Case) -> dict[str, Any]:
 
 
 def _converted(case: Case, weight: Tensor, bias: Tensor, more: object = None) -> nn.Module:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "this model ")  # the row says so
-        return api.sparsify_(layer_of(more if isinstance(more, Tensor) else weight, bias), config_of(case))
+    return converted(more if isinstance(more, Tensor) else weight, bias, config_of(case))
 
 
 def _activation_bytes(case: Case) -> int:

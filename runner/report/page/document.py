@@ -13,7 +13,7 @@ import jinja2
 
 from runner.core.errors import describe
 from runner.core.rows import NOT_FAILED, Row, case_of, grouped
-from runner.report import extras, footnotes, history, times, tuning
+from runner.report import extras, footnotes, history, prediction, times, tuning
 from runner.report.grid import Cell, Grid
 from runner.report.page import bars, canvas, plots, searches, summary
 from runner.report.page.chart import Chart, colours
@@ -21,7 +21,6 @@ from runner.report.text import counted, describe_cases, with_case_names
 from runner.results import tuned
 from runner.results.runs import Results
 
-MOST_DRAWN = 24  # sections with charts, of which each takes a fifth of a second
 MOST_TITLED = 3
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -33,6 +32,7 @@ class Section:
     hardware: str
     shared: str  # what all its cases have in common
     tables: list[Grid]
+    functions: list[tuple[str, str]]  # each impl, with what it calls
     left: dict[str, Chart | None] = field(default_factory=dict)
     right: dict[str, Chart | None] = field(default_factory=dict)
 
@@ -58,7 +58,7 @@ def of_run(rows: list[Row], results: Results, conditions: Sequence[str] = ()) ->
         if len(parts) > 1:
             ranked = [(one, shades) for _, its, shades in parts for one in summary.standings(its)]
             overview.extend(bars.overview(ranked))
-        for section, its, shades in parts[:MOST_DRAWN]:
+        for section, its, shades in parts:
             section.left = {"speedup": bars.speedups(its, shades), "memory": bars.memory(its, shades)}
             height = plots.height_beside(section.left.values())
             section.right = {
@@ -76,7 +76,7 @@ def of_run(rows: list[Row], results: Results, conditions: Sequence[str] = ()) ->
     hardware = grouped(rows, lambda row: row["hardware"])
     return _render(
         "run.html",
-        notices=_notices(draw, len(sections), conditions),
+        notices=_notices(draw, conditions),
         title=", ".join(ops) if 0 < len(ops) <= MOST_TITLED else counted(len(ops), "op"),
         hardware=[name for name in hardware if name],
         machine_count=len({row["machine"] for row in rows}),
@@ -89,6 +89,7 @@ def of_run(rows: list[Row], results: Results, conditions: Sequence[str] = ()) ->
         legend=list(footnotes.legend(rows)),
         footnotes=list(footnotes.footnotes(rows)),
         profiles=list(extras.profiles(rows)),
+        predictions=list(prediction.parts(rows)),
         facts=summary.facts(record),
         machines=[summary.machines(rows), summary.ceilings_table(record)],
     )
@@ -100,7 +101,7 @@ def of_history(rows: list[Row], runs: Sequence[Results], conditions: Sequence[st
     sections = [_section(its, [history.table(some)]) for its, some in zip(groups, tracks, strict=True)]
 
     def draw() -> None:
-        for section, some, shades in zip(sections[:MOST_DRAWN], tracks, colours(groups), strict=False):
+        for section, some, shades in zip(sections, tracks, colours(groups), strict=True):
             section.left = {"history": plots.over_runs(some, len(runs), shades)}
             section.right = {"changes": bars.changes(some, shades)}
 
@@ -112,7 +113,7 @@ def of_history(rows: list[Row], runs: Sequence[Results], conditions: Sequence[st
     numbers = {results.name: f"#{number}" for number, results in enumerate(runs, 1)}
     return _render(
         "history.html",
-        notices=_notices(draw, len(sections), conditions),
+        notices=_notices(draw, conditions),
         title=f"History of {len(runs)} runs",
         hardware=list(dict.fromkeys(row["hardware"] for row in rows if row["hardware"])),
         runs=Grid("", [*listed.heads[:-1], "command", listed.heads[-1]], lines, listed.naming + 1),
@@ -129,7 +130,8 @@ def _section(rows: list[Row], tables: list[Grid]) -> Section:
     shared = describe_cases([row | {"op": "", "device": ""} for row in cases])[0]
     heading = describe_cases(cases)[0]
     tables = [replace(grid, title="") if grid.title == heading else grid for grid in tables]
-    return Section(op, device, hardware, shared, tables)
+    functions = dict.fromkeys((row["impl"], row["function"]) for row in rows if row["function"])
+    return Section(op, device, hardware, shared, tables, list(functions))
 
 
 def _with_machines(grid: Grid) -> Grid:
@@ -146,11 +148,9 @@ def _failures(rows: list[Row]) -> Grid:
     return Grid("", ["status", "impl", "case", "reason"], lines, 4)
 
 
-def _notices(draw: Callable[[], None], sections: int, conditions: Sequence[str]) -> list[str]:
+def _notices(draw: Callable[[], None], conditions: Sequence[str]) -> list[str]:
     """Draws the charts, and returns what the page must say that it lacks."""
     notices = [f"Only the rows where {' and '.join(conditions)}."] if conditions else []
-    if sections > MOST_DRAWN:
-        notices.append(f"Only the first {MOST_DRAWN} sections have charts; `report --where` chooses others.")
     try:
         with canvas.drawing():
             draw()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from runner.core.rows import NOT_FAILED, Row, case_of, grouped
 from runner.report.grid import Cell, Grid
 from runner.report.text import counted, duration, significant, size, times_as_fast
+from runner.results import prediction
 from runner.results.tuned import Record
 
 MOST_STANDINGS = 2
@@ -78,6 +79,16 @@ def ceilings(rows: list[Row], record: dict[str, Any]) -> list[Ceilings]:
 def tiles(rows: list[Row], record: dict[str, Any], winners: Sequence[Record] = ()) -> list[Tile]:
     """A search's rows are its finalists, so its winners stand for them."""
     found = []
+    for step in prediction.of_rows(rows):
+        if step.impls and (best := step.step_us(sum(case.best_us for case in step.cases))):
+            whole = step.step["time_us"]
+            found.append(
+                Tile(
+                    "the predicted step",
+                    times_as_fast(whole / best),
+                    f"{duration(best)}, from {duration(whole)}",
+                )
+            )
     for (impl, rival), gains in _gains(winners).items():
         detail = f"geomean of {len(gains):,} cases" if gains[1:] else "1 case"
         found.append(

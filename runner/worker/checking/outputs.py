@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from runner.worker import torch_private
-from runner.worker.arguments import is_dense
+from runner.worker.arguments import is_dense, unexpanded
 
 PARAMETER = "gradient of "
 # The packages whose subclasses of tensors are all ways to store values.
@@ -74,10 +74,7 @@ def poison_output(result: Any) -> None:
     for leaf in torch_private.tree_leaves(result):
         if isinstance(leaf, torch.Tensor | np.ndarray):
             with contextlib.suppress(RuntimeError, TypeError, ValueError), torch.inference_mode():
-                tensor = torch.as_tensor(leaf).detach()
-                for axis, stride in enumerate(tensor.stride()):
-                    if stride == 0:  # expanded: torch refuses to write one element many times
-                        tensor = tensor.narrow(axis, 0, min(tensor.size(axis), 1))
+                tensor = unexpanded(torch.as_tensor(leaf).detach())  # torch will not write one element twice
                 tensor.masked_fill_(tensor != 0, torch.nan if tensor.is_floating_point() else 0)
 
 

@@ -112,13 +112,18 @@ class Reference:
         """Decides whether the baseline can serve in float64."""
         if not self.in_float64:
             return None
+        forms = None
         with contextlib.suppress(Exception):  # its own row will say so
             native = self.run(case, arguments, wide=False).outputs()
             self.dtypes = {name: one.dtype for name, one in native.items() if isinstance(one, Tensor)}
+            forms = _forms(native)
             del native
         if not self.is_random:  # in float64 it would draw other numbers
             try:
-                return self.run(case, arguments, wide=True)
+                answer = self.run(case, arguments, wide=True)
+                if not self.call.may_fall_back or forms in (None, _forms(answer.outputs())):
+                    return answer
+                self.notes.append("the reference ran in its own dtype: float64 gave other outputs")
             except Exception as error:
                 if not (self.dtypes and (self._may_fall_back or isinstance(error, torch.OutOfMemoryError))):
                     raise
@@ -230,6 +235,10 @@ def _perturb(values: tuple[Any, ...], least: float, seed: int) -> None:
                 -size, size, generator=generator.manual_seed(seed + place)
             )
             tensor.addcmul_(tensor.clone(), noise)
+
+
+def _forms(named: dict[str, Any]) -> dict[str, Any]:
+    return {name: getattr(one, "shape", None) for name, one in named.items() if name.startswith("output")}
 
 
 def _is_a_module(value: Any) -> bool:

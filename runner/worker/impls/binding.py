@@ -26,21 +26,26 @@ def bind(call: Call, case: OpCase, args: tuple[Any, ...], backward: Backward | N
     """Runs `setup` if there is one. Unless `backward` is None, the work returns the gradients too."""
     case = dataclasses.replace(case, params=case.fill(call.params))
     function, given, keywords = find(call.function), args, case.fill(call.kwargs) | case.params
+    if call.keywords and not call.source:
+        given = args[: -len(call.keywords)]
+        keywords |= dict(zip(call.keywords, args[len(given) :], strict=True))
     if call.source:
         function, keywords = function(call.source, case, args, keywords), {}
     elif call.setup:
-        if _accepts(function, case, *args, **keywords):
-            function, keywords = function(case, *args, **keywords), {}
+        if _accepts(function, case, *given, **keywords):
+            function, keywords = function(case, *given, **keywords), {}
         else:
-            function = function(case, *args)
+            function = function(case, *given)
         if not callable(function):
             returned = type(function).__name__
             raise TypeError(f"the setup {name_of(call.function)} must return a callable, not {returned}")
-        given = args if _wants_arguments(function) else ()
+        given = given if _wants_arguments(function) else ()
     if call.compile is not None:
         options: dict[str, Any] = {"dynamic": False} | call.compile
         function = torch.compile(function, **options)
-    work = functools.partial(function, *given, **keywords)
+    work: Work = functools.partial(function, *given, **keywords)
+    if call.scratch:
+        work = functools.partial(_without, call.scratch, work)
     vars(work)["takes"] = bool(given)
     return work if backward is None else _WithGradients(work, args, backward, case)
 
@@ -50,6 +55,12 @@ def takes_arguments(work: Work) -> bool:
     return (
         takes_arguments(work.forward) if isinstance(work, _WithGradients) else getattr(work, "takes", False)
     )
+
+
+def _without(positions: tuple[int, ...], work: Work) -> Any:
+    if not isinstance(result := work(), tuple | list):
+        return result
+    return [output for position, output in enumerate(result) if position not in positions]
 
 
 def _accepts(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> bool:

@@ -1,0 +1,139 @@
+"""The Python by which another process reaches a custom operator or a module, with none of its tensors."""
+
+import functools
+import hashlib
+import io
+import pickle
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from runner.core.errors import describe
+from runner.core.step import AUTOCAST_FIELD, MODULE_FIELD, PICKLED
+from runner.worker import torch_private
+from runner.worker.capture.values import Unreplayable
+
+_HERE = "from runner.worker.capture import origins\n\n"
+
+
+class Origin(NamedTuple):
+    function: str = ""
+    code: str = ""
+    folders: tuple[str, ...] = ()
+
+
+class Pickled(NamedTuple):
+    file: str
+    tensors: list[Tensor]  # that were left out, in the order in which they are put back
+    folders: tuple[str, ...]
+
+
+def of_operator(operator: Any, folder: Path) -> Origin:
+    path = f"torch.ops.{operator}"
+    if operator.namespace == "aten":
+        return Origin(path)
+    if function := torch_private.custom_op_function(operator):
+        if function.__module__ == "__main__" or "<locals>" in function.__qualname__:
+            if (saved := pickled(function, folder)).tensors:
+                raise Unreplayable("its function holds tensors that are not its arguments")
+            return Origin("", f'{_HERE}call = origins.unpickled(__file__, "{saved.file}")\n', saved.folders)
+        names = [function.__module__]
+    else:
+        files = {
+            getattr(one, "__dict__", {}).get("__file__"): name for name, one in sys.modules.copy().items()
+        }
+        names = [files[file] for file in torch_private.registering_files(operator) if file in files]
+        names += [
+            name for name in sys.modules if name.partition("_")[0] == operator.namespace and "." not in name
+        ]
+        if "__main__" in names:
+            raise Unreplayable("the main script registers it: move that to a module which can be imported")
+    names = list(dict.fromkeys(names))
+    lines = ["import torch", *(f"import {name}" for name in names), ""]
+    if not _folders(names) and operator.namespace not in "".join(names):
+        lines += [f"torch.ops.load_library({file!r})" for file in sorted(torch.ops.loaded_libraries)]
+    return Origin("", "\n".join([*lines, f"call = {path}\n"]), _folders(names))
+
+
+def of_module(tensors: int, folders: tuple[str, ...]) -> Origin:
+    code = "def setup(case, *args, **kwargs):\n    return origins.module_call(__file__, case, {}, args, kwargs)\n"
+    return Origin("", f"{_HERE}\n{code.format(tensors)}", folders)
+
+
+def pickled(value: Any, folder: Path) -> Pickled:
+    try:
+        (pickler := _WithoutTensors(stream := io.BytesIO())).dump(value)
+    except Unreplayable:
+        raise
+    except Exception as error:
+        raise Unreplayable(f"it cannot be pickled: {describe(error)}") from None
+    file = f"{hashlib.sha256(stream.getvalue()).hexdigest()[:8]}.pkl"
+    (folder / PICKLED).mkdir(exist_ok=True)
+    (folder / PICKLED / file).write_bytes(stream.getvalue())
+    return Pickled(file, pickler.tensors, _folders(pickler.modules))
+
+
+def unpickled(beside: str, file: str, tensors: tuple[Tensor, ...] = ()) -> Any:
+    """A captured folder is code, as any config folder is."""
+
+    class WithTensors(pickle.Unpickler):
+        def persistent_load(self, place: int) -> Tensor:
+            return tensors[place]
+
+    with (Path(beside).with_name(PICKLED) / file).open("rb") as stream:
+        return WithTensors(stream).load()
+
+
+def module_call(
+    beside: str, case: Any, tensors: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Callable[[], Any]:
+    """The last of `args` are the module's own tensors."""
+    args, own = args[: len(args) - tensors], args[len(args) - tensors :]
+    call = functools.partial(unpickled(beside, case.shape[MODULE_FIELD], own), *args, **kwargs)
+    if not (narrow := case.shape.get(AUTOCAST_FIELD)):
+        return lambda: call()
+    return torch.autocast(case.device.type, getattr(torch, narrow))(lambda: call())  # type: ignore[no-any-return]
+
+
+def tensor_names(module: nn.Module, tensors: list[Tensor]) -> list[str]:
+    named = {id(one): name for name, one in (*module.named_buffers(), *module.named_parameters())}
+    return [named.get(id(one), f"tensor{place}").replace(".", "_") for place, one in enumerate(tensors)]
+
+
+class _WithoutTensors(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream)
+        self.tensors: list[Tensor] = []
+        self.modules: set[str] = set()
+        self._places: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, np.ndarray):
+            raise Unreplayable("it holds a NumPy array, which would be written out")
+        if isinstance(value, type | FunctionType):
+            self.modules.add(value.__module__ or "")
+        if not isinstance(value, Tensor):
+            return None
+        if id(value) not in self._places:
+            self._places[id(value)] = len(self.tensors)
+            self.tensors.append(value)
+        return self._places[id(value)]
+
+
+def _folders(modules: Iterable[str]) -> tuple[str, ...]:
+    """Those that must be on the import path, for the modules that are not installed."""
+    found = set()
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    for name in modules:
+        if (file := getattr(sys.modules.get(name), "__file__", None)) and not file.startswith(installed):
+            path = Path(file).resolve()
+            found.add(str(path.parents[name.count(".") + (path.name == "__init__.py")]))
+    return tuple(sorted(found - {str(Path(__file__).resolve().parents[3])}))

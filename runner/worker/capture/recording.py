@@ -1,0 +1,200 @@
+"""Calls a step a few times: to warm it up, to time it, and to profile its operators."""
+
+import dataclasses
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from runner.core.errors import UsageError, suggest
+from runner.core.step import Callee, Step, StepCase, StepOperator
+from runner.worker import switches, torch_private
+from runner.worker.capture.calls import CALL, DESCRIBING, Described, ModuleCall, OperatorCall, Watcher
+
+# The step is timed, and then profiled, at least twice and at most so often or so long.
+MOST_TIMED, TIMED_S = 9, 3.0
+MOST_PROFILED, PROFILED_S = 6, 6.0
+OUTSIDE = "it was launched outside any operator"
+
+
+class Profile(NamedTuple):
+    calls: list[OperatorCall]
+    us: list[float]  # of each call: on a GPU, that of its kernels
+    outside: dict[str, list[float]]  # the times of the GPU's other kernels, by name
+
+
+def record(step: Callable[[], Any], folder: Path, modules: Collection[str], with_data: bool) -> Step:
+    """`folder` gets the files that the operators' descriptions name."""
+    watcher, notes = Watcher(folder, modules, with_data), []
+    if torch_private.is_profiling():
+        raise UsageError("capturing uses torch's profiler, and another one is running")
+    with torch_private.without_compiling():
+        step()
+    with torch_private.without_compiling():  # the first call may have imported the compiler
+        times = list(_repeated(lambda: _seconds(step), MOST_TIMED, TIMED_S))
+        profiles = list(_repeated(lambda: _profile(step, watcher), MOST_PROFILED, PROFILED_S))
+    for name in modules:
+        if not any(one.endswith(name) for one in watcher.classes):
+            raise UsageError(f"the step calls no module '{name}'{suggest(name, sorted(watcher.classes))}")
+
+    last = profiles[-1]
+    names = [call.name for call in last.calls]
+    alike = [one.us for one in profiles[1:] if [call.name for call in one.calls] == names]
+    if len(alike) < len(profiles) - 1:
+        notes.append("The step's operators differ from call to call. These are those of the last.")
+    us = list(map(statistics.median, zip(*alike, strict=True)))
+    device = _main_device(last.calls, us)
+    operators = _operators(last.calls, us, device, notes)
+    operators += [
+        StepOperator(Callee(name, reason=OUTSIDE), [StepCase({}, len(each), sum(each))])
+        for name, each in last.outside.items()
+    ]
+    if not (operators := [one for one in operators if one.us > 0]):
+        raise UsageError("the step ran no operator of torch's; those on threads that it starts are not seen")
+    if torch_private.has_compiled():
+        notes.append(
+            "Code under torch.compile ran uncompiled, both when it was timed and when it was profiled."
+        )
+    views_us = sum(
+        one for call, one in zip(last.calls, us, strict=True) if not (call.described or _module_of(call))
+    )
+    name = str(device).removesuffix(":0").replace("cuda", "rocm" if torch.version.hip else "cuda")
+    calls, threads = 1 + len(times) + len(profiles), torch.get_num_threads()
+    operators.sort(key=lambda one: -one.us)
+    return Step(
+        operators,
+        statistics.median(times) * 1e6,
+        views_us,
+        calls,
+        name,
+        threads,
+        switches.of_kernels(),
+        notes,
+    )
+
+
+def attributed(events: Iterable[Any], count: int, on_gpu: bool) -> tuple[list[float], dict[str, list[float]]]:
+    """The profiler's time for each call, and the kernels that belong to none."""
+    us, outside, ours = [0.0] * count, defaultdict(list), Counter[tuple[str, float]]()
+
+    def kernels(event: Any) -> list[Any]:
+        return [*event.kernels, *(one for child in event.cpu_children for one in kernels(child))]
+
+    for event in (events := list(events)):
+        if event.device_type.name == "CPU" and event.name.startswith((CALL, DESCRIBING)):
+            launched = (
+                [one for one in kernels(event) if not one.name.startswith((CALL, DESCRIBING))]
+                if on_gpu
+                else []
+            )
+            ours.update((one.name, one.duration) for one in launched)
+            if event.name.startswith(CALL):
+                spent = (
+                    [one.duration for one in launched]
+                    if on_gpu
+                    else [one.cpu_time_total for one in event.cpu_children]
+                )
+                us[int(event.name.removeprefix(CALL))] = sum(spent)
+    for event in events:
+        if event.device_type.name == "CUDA" and not event.is_user_annotation:
+            ours[key := (event.name, event.time_range.elapsed_us())] -= 1
+            if ours[key] < 0:
+                outside[event.name].append(key[1])
+    return us, dict(outside)
+
+
+def _repeated(measure: Callable[[], Any], most: int, seconds: float) -> Iterator[Any]:
+    deadline = time.perf_counter() + seconds
+    for done in range(most):
+        if done >= 2 and time.perf_counter() > deadline:
+            return
+        yield measure()
+
+
+def _synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _seconds(step: Callable[[], Any]) -> float:
+    _synchronize()
+    start = time.perf_counter()
+    step()
+    _synchronize()
+    return time.perf_counter() - start
+
+
+def _profile(step: Callable[[], Any], watcher: Watcher) -> Profile:
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * torch.cuda.is_initialized()]
+    with profile(activities=activities, acc_events=True) as profiler:
+        with watcher.watching() as calls:
+            step()
+        _synchronize()
+    events = profiler.events()
+    on_gpu = any(event.device_type.name == "CUDA" for event in events)
+    return Profile(calls, *attributed(events, len(calls), on_gpu))
+
+
+def _main_device(calls: Sequence[OperatorCall], us: Sequence[float]) -> torch.device:
+    spent = defaultdict[torch.device, float](float)
+    for call, one in zip(calls, us, strict=True):
+        if call.described:
+            spent[call.described.device] += one
+    device = max(spent, key=spent.__getitem__, default=torch.device("cpu"))
+    if device.type not in ("cpu", "cuda"):
+        raise UsageError(f"the step runs on {device}, and only a CPU or a CUDA step can be captured")
+    return device
+
+
+def _module_of(call: OperatorCall) -> ModuleCall | None:
+    """A module that cannot be replayed leaves its operators to be captured."""
+    within = call.within
+    return within if within and within.described and not within.described.callee.reason else None
+
+
+def _operators(
+    calls: Sequence[OperatorCall], us: Sequence[float], device: torch.device, notes: list[str]
+) -> list[StepOperator]:
+    found: dict[Callee, StepOperator] = {}
+    cases: dict[tuple[Described, bool], StepCase] = {}
+    modules: dict[ModuleCall, list[tuple[OperatorCall, float]]] = {}
+
+    def add(described: Described, spent: float, flops: float, backward: bool = False) -> None:
+        callee = dataclasses.replace(described.callee, backward=backward)
+        if described.device != device:
+            callee = dataclasses.replace(
+                callee, reason=f"it ran on {described.device}, and most of the step on {device}"
+            )
+        operator = found.setdefault(callee, StepOperator(callee, []))
+        operator.given.update(described.given)
+        operator.written.update(described.written)
+        if (described, backward) not in cases:
+            moved = described.cost.bytes * (2 if backward else 1)  # each tensor has a gradient
+            cases[described, backward] = StepCase(described.fields, bytes=moved, flops=flops)
+            operator.cases.append(cases[described, backward])
+        cases[described, backward].count += 1
+        cases[described, backward].us += spent
+
+    for call, spent in zip(calls, us, strict=True):
+        if within := _module_of(call):
+            modules.setdefault(within, []).append((call, spent))
+        elif call.described and (device.type == "cpu" or call.described.device.type != "cpu"):
+            add(call.described, spent, call.described.cost.flops)
+    for within, its in modules.items():
+        assert within.described
+        flops = sum(call.described.cost.flops for call, _ in its if call.described)
+        add(within.described, sum(spent for _, spent in its), flops, within.has_backward)
+    refused = (call.within.described for call in calls if call.within and not _module_of(call))
+    notes += dict.fromkeys(
+        f"{one.callee.title} cannot be replayed, so its operators stand for it: {one.callee.reason}."
+        for one in refused
+        if one
+    )
+    for operator in found.values():
+        operator.cases.sort(key=lambda case: -case.us)
+    return list(found.values())
