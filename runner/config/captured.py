@@ -26,7 +26,7 @@ class CapturedFolder:
         self.path, self._step, catalog = path, step, Catalog()
         self._dtypes = {catalog.read("dtype", name)["torch"]: name for name in catalog.options("dtype")}
         self._taken = set(catalog.options("op"))
-        self._device = catalog.read("device", step.device.partition(":")[0]) | {"name": step.device}
+        self._device: Config = catalog.read("device", step.device.partition(":")[0]) | {"name": step.device}
         self._alternatives = read_yaml(BUILT_IN / "alternatives.yaml").content
 
     @property

@@ -82,7 +82,7 @@ class Step:
 
     @property
     def whole_us(self) -> float:
-        """What shares are taken of. The profiler can make very short operators add up to more than the step."""
+        """What shares are taken of. Under the profiler, operators may add up to more than the step."""
         return max(self.time_us, self.operator_us + self.views_us)
 
     @property
@@ -102,7 +102,7 @@ class Step:
         return self.busy_share < (BUSY_CPU if self.device == "cpu" else BUSY_GPU)
 
     def least_us(self, operator: StepOperator) -> float | None:
-        """Its time on the roofline, with no case counted as slower than it is. None if its work is unknown."""
+        """Its time on the roofline, with no case counted as slower than it is."""
         if not self.ceilings or not all(case.bytes for case in operator.cases):
             return None
         rate = self.ceilings.get(f"{operator.callee.dtype}_tflop_per_s", float("inf"))

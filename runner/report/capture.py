@@ -8,12 +8,12 @@ from runner.report.grid import Cell, Grid
 from runner.report.text import counted, duration, field_text
 
 MOST_SHAPES = 3  # of each operator, on a terminal
-MOST_LETTERS = 64  # of a kernel's name, or of a shape
+MOST_LETTERS = 50  # of a kernel's name, or of a shape
 
 
 def headline(step: Step) -> str:
     threads = f", {counted(step.threads, 'thread')}" * (step.device == "cpu")
-    return f"The step takes {duration(step.time_us)} on {step.hardware}{threads}."
+    return f"The step takes {duration(step.time_us)} on {step.hardware}{threads}. It was called {step.calls} times."
 
 
 def ranking(step: Step, most_shapes: int | None = MOST_SHAPES) -> Grid:
@@ -65,7 +65,7 @@ def remarks(step: Step) -> Iterator[str]:
         )
     yield from step.notes
     ops = counted(sum(bool(one.op) for one in step.operators), "op")
-    yield f"Captured: {ops}, with {step.captured_share:.1%} of the operators' time. The step was called {step.calls} times."
+    yield f"Captured: {ops}, with {step.captured_share:.1%} of the operators' time."
 
 
 def as_markdown(step: Step) -> str:

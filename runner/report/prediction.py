@@ -92,7 +92,8 @@ def _sentences(found: Prediction) -> Iterator[str]:
         yield f"No step time is predicted: the step was captured {found.unlike}."
     elif found.impls and (best := found.step_us(sum(case.best_us for case in found.cases))):
         assert whole
-        yield f"The best choices predict a step of {duration(best)}, from {duration(whole)}: {times_as_fast(whole / best)}."
+        gain = times_as_fast(whole / best)
+        yield f"The best choices predict a step of {duration(best)}, from {duration(whole)}: {gain}."
 
 
 def _against(us: float, baseline_us: float, kind: str = "") -> Cell:

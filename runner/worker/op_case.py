@@ -43,7 +43,7 @@ class OpCase:
         )
 
     def fill(self, value: Any) -> Any:
-        """Replaces each `{field: NAME}` within `value` by that field, and each `{torch: NAME}` by torch's constant."""
+        """Replaces each `{field: NAME}` by that field, and each `{torch: NAME}` by torch's constant."""
         if isinstance(value, dict):
             if value.keys() == {"field"}:
                 return self.shape[value["field"]]

@@ -13,9 +13,9 @@ from runner.worker.arguments import tensor_bytes
 
 # Besides views, these only allocate or label memory.
 _WITHOUT_KERNEL = (
-    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view",
-    "unsafe_split", "unsafe_split_with_sizes", "set_", "record_stream", "is_same_size", "is_pinned",
-    "_has_compatible_shallow_copy_type",
+    "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
+    "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "record_stream", "is_same_size",
+    "is_pinned", "_has_compatible_shallow_copy_type",
 )  # fmt: skip
 # These do not read the values of their first argument. Nor do `new_*` and `*_like`.
 _WRITING = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_")

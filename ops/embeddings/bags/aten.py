@@ -22,7 +22,7 @@ def converted(case: Case, weight: Tensor, *rest: Any, weight_type: str = "") -> 
 def expected(weight: Tensor, *rest: Any, weight_type: str) -> Tensor:
     pooling, *bags = _parts(*rest)
     module = _module(weight, weight_type, pooling)
-    return reference.pooled(module.tables, module.dims, module.weight_types, *bags, pooling)  # type: ignore[call-arg]
+    return reference.pooled(module.tables, module.dims, module.weight_types, *bags, pooling)
 
 
 def skip(case: Case) -> str | None:

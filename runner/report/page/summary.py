@@ -80,13 +80,13 @@ def tiles(rows: list[Row], record: dict[str, Any], winners: Sequence[Record] = (
     """A search's rows are its finalists, so its winners stand for them."""
     found = []
     for step in prediction.of_rows(rows):
-        if step.impls and (best := step.step_us(sum(case.best_us for case in step.cases))):
+        if step.impls and (best_us := step.step_us(sum(case.best_us for case in step.cases))):
             whole = step.step["time_us"]
             found.append(
                 Tile(
                     "the predicted step",
-                    times_as_fast(whole / best),
-                    f"{duration(best)}, from {duration(whole)}",
+                    times_as_fast(whole / best_us),
+                    f"{duration(best_us)}, from {duration(whole)}",
                 )
             )
     for (impl, rival), gains in _gains(winners).items():

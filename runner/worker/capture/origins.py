@@ -64,8 +64,8 @@ def of_operator(operator: Any, folder: Path) -> Origin:
 
 
 def of_module(tensors: int, folders: tuple[str, ...]) -> Origin:
-    code = "def setup(case, *args, **kwargs):\n    return origins.module_call(__file__, case, {}, args, kwargs)\n"
-    return Origin("", f"{_HERE}\n{code.format(tensors)}", folders)
+    call = f"origins.module_call(__file__, case, {tensors}, args, kwargs)"
+    return Origin("", f"{_HERE}\ndef setup(case, *args, **kwargs):\n    return {call}\n", folders)
 
 
 def pickled(value: Any, folder: Path) -> Pickled:

@@ -17,8 +17,8 @@ from runner.worker import switches, torch_private
 from runner.worker.capture.calls import CALL, DESCRIBING, Described, ModuleCall, OperatorCall, Watcher
 
 # The step is timed, and then profiled, at least twice and at most so often or so long.
-MOST_TIMED, TIMED_S = 9, 3.0
-MOST_PROFILED, PROFILED_S = 6, 6.0
+MOST_TIMED, TIMED_S = 5, 1.0
+MOST_PROFILED, PROFILED_S = 7, 8.0
 OUTSIDE = "it was launched outside any operator"
 
 
@@ -36,8 +36,11 @@ def record(step: Callable[[], Any], folder: Path, modules: Collection[str], with
     with torch_private.without_compiling():
         step()
     with torch_private.without_compiling():  # the first call may have imported the compiler
-        times = list(_repeated(lambda: _seconds(step), MOST_TIMED, TIMED_S))
-        profiles = list(_repeated(lambda: _profile(step, watcher), MOST_PROFILED, PROFILED_S))
+        times, profiles = [_seconds(step) for _ in _turns(MOST_TIMED, TIMED_S)], []
+        for _ in _turns(MOST_PROFILED, PROFILED_S):
+            profiles.append(_profile(step, watcher))
+            if not torch.cuda.is_initialized():  # a CPU drifts, and a GPU stays slowed by its profiler
+                times.append(_seconds(step))
     for name in modules:
         if not any(one.endswith(name) for one in watcher.classes):
             raise UsageError(f"the step calls no module '{name}'{suggest(name, sorted(watcher.classes))}")
@@ -108,12 +111,12 @@ def attributed(events: Iterable[Any], count: int, on_gpu: bool) -> tuple[list[fl
     return us, dict(outside)
 
 
-def _repeated(measure: Callable[[], Any], most: int, seconds: float) -> Iterator[Any]:
+def _turns(most: int, seconds: float) -> Iterator[int]:
     deadline = time.perf_counter() + seconds
     for done in range(most):
         if done >= 2 and time.perf_counter() > deadline:
             return
-        yield measure()
+        yield done
 
 
 def _synchronize() -> None:

@@ -42,7 +42,7 @@ def form(value: Any, with_floats: bool = True) -> Hashable:
     if isinstance(value, float):
         return repr(value) if with_floats else float
     if isinstance(value, (int, str, torch.device, *_CONSTANTS)) or value is None:
-        return type(value), value
+        return repr(value)
     raise Unreplayable(f"it takes a {type(value).__name__}")
 
 
