@@ -13,7 +13,8 @@ MOST_LETTERS = 50  # of a kernel's name, or of a shape
 
 def headline(step: Step) -> str:
     threads = f", {counted(step.threads, 'thread')}" * (step.device == "cpu")
-    return f"The step takes {duration(step.time_us)} on {step.hardware}{threads}. It was called {step.calls} times."
+    where = f"on {step.hardware}{threads}"
+    return f"The step takes {duration(step.time_us)} {where}. It was called {step.calls} times."
 
 
 def ranking(step: Step, most_shapes: int | None = MOST_SHAPES) -> Grid:

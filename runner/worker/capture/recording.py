@@ -1,15 +1,17 @@
 """Calls a step a few times: to warm it up, to time it, and to profile its operators."""
 
+import bisect
 import dataclasses
+import os
 import statistics
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile
 
 from runner.core.errors import UsageError, suggest
 from runner.core.step import Callee, Step, StepCase, StepOperator
@@ -33,6 +35,7 @@ def record(step: Callable[[], Any], folder: Path, modules: Collection[str], with
     watcher, notes = Watcher(folder, modules, with_data), []
     if torch_private.is_profiling():
         raise UsageError("capturing uses torch's profiler, and another one is running")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop
     with torch_private.without_compiling():
         step()
     with torch_private.without_compiling():  # the first call may have imported the compiler
@@ -81,34 +84,38 @@ def record(step: Callable[[], Any], folder: Path, modules: Collection[str], with
     )
 
 
-def attributed(events: Iterable[Any], count: int, on_gpu: bool) -> tuple[list[float], dict[str, list[float]]]:
-    """The profiler's time for each call, and the kernels that belong to none."""
-    us, outside, ours = [0.0] * count, defaultdict(list), Counter[tuple[str, float]]()
+def attributed(events: Sequence[Any], count: int) -> tuple[list[float], dict[str, list[float]]]:
+    """From Kineto's events, the time of each call, and the kernels that belong to none.
 
-    def kernels(event: Any) -> list[Any]:
-        return [*event.kernels, *(one for child in event.cpu_children for one in kernels(child))]
+    torch's own tree of these events takes several times as long to build as a step does to run.
+    """
+    on_host = [one for one in events if one.device_type().name == "CPU" and not one.linked_correlation_id()]
+    kernels = [one for one in events if one.device_type().name == "CUDA" and not one.is_user_annotation()]
+    ours = sorted(
+        (one.start_ns(), one.end_ns(), one.start_thread_id(), one.name())
+        for one in on_host
+        if one.name().startswith((CALL, DESCRIBING))
+    )
 
-    for event in (events := list(events)):
-        if event.device_type.name == "CPU" and event.name.startswith((CALL, DESCRIBING)):
-            launched = (
-                [one for one in kernels(event) if not one.name.startswith((CALL, DESCRIBING))]
-                if on_gpu
-                else []
-            )
-            ours.update((one.name, one.duration) for one in launched)
-            if event.name.startswith(CALL):
-                spent = (
-                    [one.duration for one in launched]
-                    if on_gpu
-                    else [one.cpu_time_total for one in event.cpu_children]
-                )
-                us[int(event.name.removeprefix(CALL))] = sum(spent)
-    for event in events:
-        if event.device_type.name == "CUDA" and not event.is_user_annotation:
-            ours[key := (event.name, event.time_range.elapsed_us())] -= 1
-            if ours[key] < 0:
-                outside[event.name].append(key[1])
-    return us, dict(outside)
+    def range_of(event: Any) -> str:
+        if not (place := bisect.bisect(ours, event.start_ns(), key=lambda one: one[0])):
+            return ""
+        _, end, thread, name = ours[place - 1]
+        return str(name) if event.end_ns() <= end and event.start_thread_id() == thread else ""
+
+    us, outside = defaultdict[str, float](float), defaultdict(list)
+    launchers = {one.correlation_id(): one for one in on_host}
+    for kernel in kernels:
+        launcher = launchers.get(kernel.linked_correlation_id() or None)
+        if name := launcher and range_of(launcher):
+            us[name] += kernel.duration_ns() / 1e3
+        else:
+            outside[kernel.name()].append(kernel.duration_ns() / 1e3)
+    for event in () if kernels else on_host:
+        if not event.is_user_annotation():  # the longest in a range is the operator, and holds the others
+            name = range_of(event)
+            us[name] = max(us[name], event.duration_ns() / 1e3)
+    return [us[f"{CALL}{place}"] for place in range(count)], dict(outside)
 
 
 def _turns(most: int, seconds: float) -> Iterator[int]:
@@ -133,14 +140,11 @@ def _seconds(step: Callable[[], Any]) -> float:
 
 
 def _profile(step: Callable[[], Any], watcher: Watcher) -> Profile:
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * torch.cuda.is_initialized()]
-    with profile(activities=activities, acc_events=True) as profiler:
+    with profile(use_device="cuda" if torch.cuda.is_initialized() else None, use_kineto=True) as profiler:
         with watcher.watching() as calls:
             step()
         _synchronize()
-    events = profiler.events()
-    on_gpu = any(event.device_type.name == "CUDA" for event in events)
-    return Profile(calls, *attributed(events, len(calls), on_gpu))
+    return Profile(calls, *attributed(profiler.kineto_results.events(), len(calls)))
 
 
 def _main_device(calls: Sequence[OperatorCall], us: Sequence[float]) -> torch.device:
