@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from docs.figures import commands, models, page, tables
+from docs.figures import capture, commands, models, page, tables
 from docs.figures.lookup import Absent, Lookup
 from runner.core.errors import UsageError
 from runner.report.text import counted
@@ -22,6 +22,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("RUN", nargs="*", help="a run's folder or summary; a later one wins")
     parser.add_argument("--commands", action="store_true", help="time the commands of the last table too")
     parser.add_argument("--quality", action="store_true", help="calibrate a language model, for its table")
+    parser.add_argument(
+        "--capture", action="store_true", help="capture and replay four steps, for their table"
+    )
     parser.add_argument("--page", type=Path, default=PAGE)
     arguments = parser.parse_args(argv)
     try:
@@ -39,6 +42,8 @@ def main(argv: list[str]) -> int:
         }
         if arguments.quality:
             makers["quality"] = models.quality
+        if arguments.capture:
+            makers[f"capture_{capture.device()}"] = capture.table
         if arguments.commands:
             makers["commands"] = commands.table
         rewritten = 0

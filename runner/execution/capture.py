@@ -100,8 +100,11 @@ def capture(record: Callable[[Path], Step], request: Request, summarize: Callabl
 
 def _wants_more(step: Step, request: Request) -> bool:
     if request.top:
-        return sum(bool(one.op) for one in step.operators) < request.top
-    return request.share == 1 or step.captured_share < request.share
+        return sum(bool(one.op) for one in step.operators if not one.callee.is_module) < request.top
+    replayable = sum(one.us for one in step.operators if not one.callee.reason) / step.operator_us
+    return request.share == 1 or step.captured_share < request.share * (
+        1 if replayable > request.share else replayable
+    )
 
 
 def _write(operator: StepOperator, step: Step, folder: CapturedFolder, worker: Supervisor) -> None:

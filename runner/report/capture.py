@@ -35,7 +35,7 @@ def ranking(step: Step, most_shapes: int | None = MOST_SHAPES) -> Grid:
         ("views and allocations", step.views_us),
         (idle, step.whole_us - step.operator_us - step.views_us),
     ):
-        if us > 0:
+        if us >= 1:
             lines.append([Cell(what), *_time(step, us), *[Cell()] * 4])
     return Grid("", ["operator", "share", "time", "calls", "shapes", "roof", "could save"], lines)
 

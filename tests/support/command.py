@@ -61,11 +61,11 @@ class Outcome:
         assert [word for word in words if word not in self.err] == [], self.err
 
 
-def spawned(folder, *args, env=None, **options):
-    """Runs the command in `folder`, in a process of its own."""
+def spawned(folder, *args, env=None, command=COMMAND[1:], **options):
+    """Runs the command, or a script, in `folder`, in a process of its own."""
     done = subprocess.run(
-        [*COMMAND, *map(str, args)], cwd=folder, env=environment(**env or {}), capture_output=True, text=True,
-        timeout=600, **options,
+        [sys.executable, *command, *map(str, args)], cwd=folder, env=environment(**env or {}),
+        capture_output=True, text=True, timeout=600, **options,
     )  # fmt: skip
     return Outcome(done.returncode, done.stdout, done.stderr, Path(folder))
 

@@ -12,7 +12,9 @@ from runner.results import codec
 from tests.support.planning import planned
 
 # Than those of `sweep=bench`.
-OTHERS = {"commands", "quality", "decode_cpu", "decode_cuda", "vision_cpu", "vision_cuda"}
+OTHERS = {"commands", "quality"} | {
+    f"{name}_{device}" for name in ("decode", "vision", "capture") for device in ("cpu", "cuda")
+}
 TIMES_US = {"numba": 10.0, "compiled": 30.0, "fbgemm": 25.0}
 
 

@@ -99,7 +99,7 @@ def module_call(
     args, own = args[: len(args) - tensors], args[len(args) - tensors :]
     call = functools.partial(unpickled(beside, case.shape[MODULE_FIELD], own), *args, **kwargs)
     if not (narrow := case.shape.get(AUTOCAST_FIELD)):
-        return call
+        return lambda: call()  # which plainly takes no arguments
     return torch.autocast(case.device.type, getattr(torch, narrow))(lambda: call())  # type: ignore[no-any-return]
 
 

@@ -20,7 +20,7 @@ from runner.worker.capture.calls import CALL, DESCRIBING, Described, ModuleCall,
 
 # The step is timed, and then profiled, at least twice and at most so often or so long.
 MOST_TIMED, TIMED_S = 5, 1.0
-MOST_PROFILED, PROFILED_S = 7, 8.0
+MOST_PROFILED, PROFILED_S = 7, 5.0
 OUTSIDE = "it was launched outside any operator"
 
 

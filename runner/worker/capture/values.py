@@ -13,6 +13,7 @@ from runner.core.step import DATA
 from runner.worker.arguments import extent, is_dense, unexpanded
 from runner.worker.checking.closeness import MASK_BELOW
 from runner.worker.checking.distribution import sampled
+from runner.worker.checking.probes import MANY_ZEROS
 
 Entry = dict[str, Any]
 
@@ -97,10 +98,14 @@ def _of_floats(values: Tensor) -> Entry:
         return {}
     if (low := _rounded(low)) == (high := _rounded(high)):
         return {"distribution": "ones" if low else "zeros"} if low in (0, 1) else {"mean": low, "std": 0}
-    if low >= 0 or high <= 0:
-        return {"range": [low, high]}
-    std, mean = map(float, torch.std_mean(sampled(values).double(), correction=0))
-    return ({"mean": _rounded(mean, 2)} if abs(mean) > std / 10 else {}) | {"std": _rounded(std or high, 2)}
+    some = sampled(values).double()
+    entry: Entry = {"range": [low, high]}
+    if low < 0 < high:
+        std, mean = map(float, torch.std_mean(some, correction=0))
+        entry = {"mean": _rounded(mean, 2)} if abs(mean) > std / 10 else {}
+        entry["std"] = _rounded(std or high, 2)
+    zeros = float((some == 0).double().mean())  # they take some kernels longer, and let others skip work
+    return entry | ({"masked": {"value": 0, "share": round(zeros, 2)}} if zeros >= MANY_ZEROS else {})
 
 
 def _of_integers(values: Tensor) -> Entry:
