@@ -45,6 +45,7 @@ def table() -> str:
         results, each = repeats[0][0], [figures for _, figures in repeats]
         found = Figures(*map(statistics.median, zip(*each, strict=True)))
         ratios = [one.replayed_over_profiled for one in each]
+        span = f"{min(ratios):.2f} to {max(ratios):.2f}"
         failed = sum(row["status"] not in NOT_FAILED for one, _ in repeats for row in one.rows)
         is_converted = step.startswith("convnext")
         lines.append(
@@ -54,7 +55,7 @@ def table() -> str:
                 "Capturing took": f"{found.capture_s:.0f} s",
                 "Captured": f"{found.captured:.1f}%",
                 "Failed rows": f"{failed} of {sum(len(one.rows) for one, _ in repeats)}",
-                "Replayed over profiled": f"{found.replayed_over_profiled:.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+                "Replayed over profiled": f"{found.replayed_over_profiled:.2f} ({span})",
                 "`convert_`, predicted": times_as_fast(found.predicted_gain) * is_converted,
                 "`convert_`, measured": times_as_fast(_gain(step.endswith("training")))
                 if is_converted

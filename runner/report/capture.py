@@ -8,7 +8,7 @@ from runner.report.grid import Cell, Grid
 from runner.report.text import counted, duration, field_text
 
 MOST_SHAPES = 3  # of each operator, on a terminal
-MOST_LETTERS = 50  # of a kernel's name, or of a shape
+MOST_LETTERS = 44  # of a kernel's name, or of a shape
 
 
 def headline(step: Step) -> str:
