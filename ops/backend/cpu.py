@@ -50,7 +50,14 @@ class Kernel:
         name = self._compiled.fndesc.llvm_cfunc_wrapper_name
         self._address = self._compiled.library.get_pointer_to_function(name)
         self._run = _ENTRY_POINT(self._address)
-        self._pack = struct.Struct(field_codes(records)).pack
+        self._codes = field_codes(records)
+        self._pack = struct.Struct(self._codes).pack
+
+    def on_one_thread(self, *last: float) -> Callable[..., None]:
+        """A function of the other fields. These are packed only once, which a tiny call notices."""
+        pack, run = struct.Struct(self._codes[: -len(last)]).pack, self._run
+        rest = struct.pack(self._codes[-len(last) :], *last)
+        return lambda *fields: run(pack(*fields) + rest, 0, 1)
 
     def __call__(self, parts: int, *fields: float) -> None:
         block = self._pack(*fields)
@@ -67,7 +74,12 @@ def kernel(builder: Callable[..., Definition]) -> Callable[..., Kernel]:
 
 def count_parts(work: int, grain: int) -> int:
     """How many of torch's threads to use, so that each has at least `grain` of `work`."""
-    return 1 if work < 2 * grain else min(torch.get_num_threads(), work // grain)
+    return min(torch.get_num_threads(), work // grain) if is_shared(work, grain) else 1
+
+
+def is_shared(work: int, grain: int) -> bool:
+    """Whether it would be, if there were several threads."""
+    return work >= 2 * grain
 
 
 @functools.cache

@@ -6,8 +6,11 @@ from ops.calibration.api import (
     histogram_binning_calibration,
     histogram_binning_calibration_by_feature,
 )
+from ops.calibration.module import CalibrationError, HistogramBinningCalibration
 
 __all__ = [
+    "CalibrationError",
+    "HistogramBinningCalibration",
     "generic_histogram_binning_calibration_by_feature",
     "histogram_binning_calibration",
     "histogram_binning_calibration_by_feature",

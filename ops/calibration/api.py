@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def histogram_binning_calibration(
 
     Returns the predictions, in the shape and dtype of `logit`, and the int64 bin ids, flat.
     """
-    return _plain(
+    return (_plain_with_gradient if getattr(logit, "requires_grad", False) else _plain)(
         (logit, bin_num_examples, bin_num_positives),
         (positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value, lower_bound, upper_bound),
     )
@@ -67,7 +68,7 @@ def histogram_binning_calibration_by_feature(
     Logit `i` owns the next `segment_lengths[i]` entries of `segment_value`. If it owns exactly one, `v`, and
     `0 <= v < num_segments`, it uses histogram `v + 1`. Otherwise it uses histogram 0.
     """
-    return _by_feature(
+    return (_by_feature_with_gradient if getattr(logit, "requires_grad", False) else _by_feature)(
         (logit, bin_num_examples, bin_num_positives, segment_value, segment_lengths),
         (positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value, lower_bound, upper_bound,
          num_segments, num_bins),
@@ -91,7 +92,7 @@ def generic_histogram_binning_calibration_by_feature(
     A probability's bin is the number of `bin_boundaries` below it. They must ascend; if they do not, the bin
     is an arbitrary one of the right histogram.
     """
-    return _generic(
+    return (_generic_with_gradient if getattr(logit, "requires_grad", False) else _generic)(
         (logit, bin_num_examples, bin_num_positives, segment_value, segment_lengths, bin_boundaries),
         (positive_weight, bin_ctr_in_use_after, bin_ctr_weight_value, 0.0, 1.0, num_segments),
     )
@@ -173,7 +174,7 @@ def _traced(variant: str, tensors: tuple[Tensor, ...], *scalars: Any) -> tuple[T
     """Checks what the operator's schema needs. The rest is checked when the graph runs."""
     prediction, bin_ids = torch.ops.opsweep.calibrate(
         variant,
-        [dense(name, tensor, None) for name, tensor in zip(_TENSORS, tensors, strict=False)],
+        [dense(name, tensor, None, traceable=True) for name, tensor in zip(_TENSORS, tensors, strict=False)],
         [real(name, value) for name, value in zip(_REALS, scalars, strict=False)],
         [integer(name, value, least) for (name, least), value in zip(_COUNTS, scalars[5:], strict=False)],
     )
@@ -183,6 +184,24 @@ def _traced(variant: str, tensors: tuple[Tensor, ...], *scalars: Any) -> tuple[T
 _plain, _by_feature, _generic = (
     planned(functools.partial(_plan, variant), _BATCHED, traced=functools.partial(_traced, variant))
     for variant in ("plain", "by_feature", "generic")
+)
+
+
+def _with_gradient(
+    run: Callable[..., tuple[Tensor, Tensor]], tensors: tuple[Tensor, ...], scalars: tuple[Any, ...]
+) -> tuple[Tensor, Tensor]:
+    """Within a bin, the prediction follows the probability alone. The values are the kernel's."""
+    (logit, examples, *_), (positive_weight, in_use_after, weight, *_) = tensors, scalars
+    prediction, bin_ids = run((logit.detach(), *tensors[1:]), scalars)
+    if not torch.is_grad_enabled():
+        return prediction, bin_ids
+    p = torch.sigmoid(logit + _shift(positive_weight))
+    is_used = (examples.flatten()[bin_ids] > in_use_after).view(logit.shape)
+    return prediction + torch.where(is_used, (p - p.detach()) * (1 - weight), p - p.detach()), bin_ids
+
+
+_plain_with_gradient, _by_feature_with_gradient, _generic_with_gradient = (
+    functools.partial(_with_gradient, run) for run in (_plain, _by_feature, _generic)
 )
 
 

@@ -47,17 +47,17 @@ _NO_SCRATCH = Scratch(0, 0, 0, 0, 0)
 
 def launcher(form: Form, device: torch.device, settings: Settings, count: int) -> Callable[..., None]:
     """Returns a function of the fields of `Problem` up to `num_values`."""
-    return lambda *fields: _launch(form, Problem._make((*fields, count, *settings)))
-
-
-def _launch(form: Form, task: Problem) -> None:
-    variant, count, entries = form[0], task.logits, (task.num_segments + 1) * task.num_bins
-    parts = cpu.count_parts(count, GRAIN)
+    num_bins, entries = settings[1], (settings[0] + 1) * settings[1]
     num_rates = entries if count >= LOGITS_PER_RATE * entries else 0
     # With few logits, building a guide would cost more than the steps that it saves.
-    cells = min(count, 2 * task.num_bins) if variant == "generic" and 8 * count >= task.num_bins else 0
+    cells = min(count, 2 * num_bins) if form[0] == "generic" and 8 * count >= num_bins else 0
+    if not (num_rates or cells or cpu.is_shared(count, GRAIN)):
+        return _calibrate(*form).on_one_thread(count, *settings, *_NO_SCRATCH)
+    return lambda *fields: _launch(form, Problem._make((*fields, count, *settings)), num_rates, cells)
 
-    scratch = _NO_SCRATCH
+
+def _launch(form: Form, task: Problem, num_rates: int, cells: int) -> None:
+    variant, parts, scratch = form[0], cpu.count_parts(task.logits, GRAIN), _NO_SCRATCH
     if num_rates or cells or (parts > 1 and variant != "plain"):
         memory = torch.empty(num_rates + parts + cells // 2 + 1, dtype=torch.int64, device="cpu")
         rates = memory.data_ptr()

@@ -1,12 +1,14 @@
-"""The three variants as one of torch's operators, which `torch.compile` records."""
+"""The three variants as one of torch's operators, which a trace records."""
 
 import torch
 from torch import Tensor
 
+from ops.backend.runtime.graphs import operator_kernel
 from ops.calibration import api
 
 
 @torch.library.custom_op("opsweep::calibrate", mutates_args=())
+@operator_kernel
 def calibrate(
     variant: str, tensors: list[Tensor], reals: list[float], counts: list[int]
 ) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """The public functions and their argument checks."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -27,12 +28,13 @@ def sparsify24(
 ) -> Sparse24Tensor:
     """Keeps at most two of every four neighbours, in the rows of `x` and in its columns.
 
-    With `gelu`, the result is GELU of that, which a GPU computes in the same pass.
+    The rows of a tensor of any other rank are those of its last dimension. With `gelu`, the result is GELU
+    of that, which a GPU computes in the same pass.
     """
     backward = MODES[one_of("gradient", gradient, MODES)]
     if not one_of("gelu", gelu, (False, True)):
         return _sparsify(x, _rule(algo, backend), backward)
-    if isinstance(x, Sparse24Tensor) or not matrix.kernels(_checked(x)).fuses(x):
+    if isinstance(x, Sparse24Tensor) or backward.factors != matrix.MASKING or not _fuses(_rows(x)):
         return cast(Sparse24Tensor, functional.gelu(_sparsify(x, _rule(algo, backend), backward)))
     return _sparsify(x, _rule(algo, backend), backward._replace(through_gelu=True), "gelu")
 
@@ -55,21 +57,24 @@ def sparsify24_like(
         raise ValueError(f"pattern must be a Sparse24Tensor, not {type(pattern).__name__}")
     backward, held = MODES[one_of("gradient", gradient, MODES)], pattern.matrix.pattern
     stays_dense = one_of("backend", backend, ("", *BACKENDS, "dense")) == "dense" or out_dense
-    x = _checked(x.to_dense() if isinstance(x, Sparse24Tensor) else x, held.masks.device)
-    if x.shape != held.shape:
-        raise ValueError(f"x has the shape {list(x.shape)}, but pattern has {list(held.shape)}")
+    rows = _rows(x.to_dense() if isinstance(x, Sparse24Tensor) else x, held.masks.device)
+    if x.shape != pattern.shape:
+        raise ValueError(f"x has the shape {list(x.shape)}, but pattern has {list(pattern.shape)}")
     if stays_dense:
-        return _recorded(x, functools.partial(matrix.masked, held), held, backward._replace(sparse=False))
-    both = torch.is_grad_enabled()
-    return _recorded(x, lambda x: matrix.under(held, x, both), held, backward)
+        result = recorded(rows, functools.partial(matrix.masked, held), held, backward._replace(sparse=False))
+    else:
+        result = recorded(
+            rows, functools.partial(matrix.under, held, both=torch.is_grad_enabled()), held, backward
+        )
+    return _shaped_as(x, result)
 
 
 @as_one_node
 def sparse24_largest_mask_2d(x: Tensor) -> Tensor:
     """The default algorithm's mask, as zeros and ones in the dtype of `x`. It has no gradient."""
-    x = _checked(x).detach().resolve_neg()
-    ones = x.new_ones(x.shape[1]).expand(x.shape)
-    return matrix.masked(matrix.pattern_of(x, ALGORITHMS[""]), ones)
+    rows = _rows(x).detach().resolve_neg()
+    ones = rows.new_ones(rows.shape[1]).expand(rows.shape)
+    return _shaped_as(x, matrix.masked(matrix.pattern_of(rows, ALGORITHMS[""]), ones))
 
 
 def _rule(algo: str, backend: str) -> Rule:
@@ -81,11 +86,19 @@ def _sparsify(x: Tensor, rule: Rule, backward: Backward, *step: str) -> Sparse24
     if isinstance(x, Sparse24Tensor):
         return x
     both = torch.is_grad_enabled()  # without a backward pass, the transpose is made only if it is asked for
-    result = _recorded(_checked(x), lambda x: matrix.sparsified(x, rule, both, *step), None, backward)
-    return cast(Sparse24Tensor, result)
+    result = recorded(_rows(x), lambda x: matrix.sparsified(x, rule, both, *step), None, backward)
+    return cast(Sparse24Tensor, _shaped_as(x, result))
 
 
-def _recorded(x: Tensor, run: Callable[[Tensor], Any], pattern: Any, backward: Backward) -> Tensor:
+def _fuses(x: Tensor) -> bool:
+    return not x.is_meta and bool(matrix.kernels(x).fuses(x))
+
+
+def _shaped_as(x: Tensor, rows: Tensor) -> Tensor:
+    return rows if x.ndim == 2 else rows.view(x.shape)
+
+
+def recorded(x: Tensor, run: Callable[[Tensor], Any], pattern: Any, backward: Backward) -> Tensor:
     x = x.resolve_neg()
     if not (x.requires_grad and torch.is_grad_enabled()) and not in_forward_ad():
         return wrapped(run(x))
@@ -95,11 +108,11 @@ def _recorded(x: Tensor, run: Callable[[Tensor], Any], pattern: Any, backward: B
     return cast(Tensor, Sparsify.apply(x, run, pattern, backward))
 
 
-def _checked(x: Tensor, device: torch.device | None = None) -> Tensor:
+def _rows(x: Tensor, device: torch.device | None = None) -> Tensor:
     dense("x", x.detach() if getattr(x, "requires_grad", False) else x, matrix.DTYPES, traceable=True)
     shape = x.shape
-    if len(shape) != 2 or shape[0] > MOST_SIDE or shape[1] > MOST_SIDE:
-        raise ValueError(f"x must be a matrix with sides of at most 2^30, not of the shape {list(shape)}")
+    if not shape or (rows := math.prod(shape[:-1])) > MOST_SIDE or shape[-1] > MOST_SIDE:
+        raise ValueError(f"x must have rows and columns, at most 2^30 of each, not the shape {list(shape)}")
     if device is not None and x.device != device:
         raise ValueError(f"x is on {x.device}, but pattern is on {device}")
-    return x
+    return x if len(shape) == 2 else x.reshape(rows, shape[-1])

@@ -10,7 +10,7 @@ from torch import Tensor
 from ops.backend.runtime.graphs import outside_graphs
 from ops.backend.runtime.torch_private import gradient_shape
 from ops.sparsity import matrix
-from ops.sparsity.matrix import MASKING, Pattern
+from ops.sparsity.matrix import MASKING, Matrix, Pattern
 from ops.sparsity.tensor import Sparse24Tensor, dense, wrapped
 
 
@@ -33,6 +33,10 @@ class Sparsify(torch.autograd.Function):
         """`run` gives a `Matrix`, or a dense tensor under `pattern`."""
         result = run(x)
         ctx.pattern, ctx.how = pattern or result.pattern, backward
+        if isinstance(result, Matrix) and result.pattern.straight_through != bool(backward.factors[0]):
+            result = result._replace(
+                pattern=result.pattern._replace(straight_through=bool(backward.factors[0]))
+            )
         if backward.through_gelu:
             ctx.save_for_backward(x)
         return wrapped(result)

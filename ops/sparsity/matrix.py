@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.runtime.checks import kernels_for
+from ops.backend.runtime.graphs import is_traced
 from ops.backend.runtime.torch_private import TRACED, same_tensor
 from ops.sparsity.layout import Rule, compressed_length, padded, values_in
 
@@ -24,13 +25,16 @@ class Pattern(NamedTuple):
     cols: int
     two_way: bool  # whether the columns are 2:4 as well
     flipped: bool = False  # whether this stands for the transpose of what the other fields describe
+    straight_through: bool = False  # whether a gradient is wanted at the pruned elements too
 
     @property
     def shape(self) -> tuple[int, int]:
         return (self.cols, self.rows) if self.flipped else (self.rows, self.cols)
 
     def t(self) -> "Pattern":
-        return Pattern(self.masks, self.rows, self.cols, self.two_way, not self.flipped)
+        return Pattern(
+            self.masks, self.rows, self.cols, self.two_way, not self.flipped, self.straight_through
+        )
 
     def same_as(self, other: "Pattern") -> bool:
         return self.flipped == other.flipped and (
@@ -77,7 +81,7 @@ class Matrix(NamedTuple):
             return self.forms[0].t() if self.pattern.flipped else self.forms[0]
         if self.pattern.flipped and len(self.forms) == 1:
             return self.t().dense().t()
-        if type(self.forms[0]) in TRACED:
+        if is_traced(self.forms[0]):
             return cast(Tensor, REGISTERED.sparse24_expand(self.compressed(), *self.shape))
         result = self.forms[0].new_empty(self.shape)
         if result.numel():
@@ -85,12 +89,25 @@ class Matrix(NamedTuple):
         return result
 
 
+def has_right_parts(held: Matrix) -> bool:
+    (masks, rows, cols, *_), forms = held
+    size = (rows, cols) if held.dtype == torch.float32 else (compressed_length(rows, cols),)
+    parts = {(one.shape, one.dtype, one.device, one.is_contiguous()) for one in forms}
+    has_masks = (masks.shape, masks.dtype) == ((padded(rows) // 8, padded(cols) // 4), torch.int32)
+    return (
+        has_masks
+        and masks.is_contiguous()
+        and held.dtype in DTYPES
+        and parts == {(size, held.dtype, masks.device, True)}
+    )
+
+
 def kernels(x: Tensor) -> Any:
     return kernels_for("ops.sparsity", x.device)
 
 
 def pattern_of(x: Tensor, rule: Rule) -> Pattern:
-    if type(x) in TRACED:
+    if is_traced(x):
         return _pattern(REGISTERED.sparse24_choose(x, *rule), x, rule)
     pattern = _blank_pattern(x, rule)
     if x.numel():
@@ -102,7 +119,7 @@ def sparsified(x: Tensor, rule: Rule, both: bool, *step: Any) -> Matrix:
     """`both` asks for the transpose too. `step` ends the arguments of a `compress` that `fuses`."""
     if x.dtype == torch.float32:
         return under(pattern_of(x, rule), x, both)
-    if type(x) in TRACED:
+    if is_traced(x):
         masks, *forms = REGISTERED.sparse24_sparsify(x, *rule, both and rule.order != "rows", *step or [""])
         return Matrix(_pattern(masks, x, rule), forms)
     return _compressed(_blank_pattern(x, rule), x, rule, both, step)
@@ -113,7 +130,7 @@ def under(pattern: Pattern, x: Tensor, both: bool, *step: Any) -> Matrix:
         return under(pattern.t(), x.t(), True, *step).t()
     if x.dtype == torch.float32:
         return Matrix(pattern, [masked(pattern, x)])
-    if type(x) in TRACED:
+    if is_traced(x):
         forms = REGISTERED.sparse24_compress(x, pattern.masks, both and pattern.two_way, *step or ["", None])
         return Matrix(pattern, forms)
     return _compressed(pattern, x, None, both, step)
@@ -121,7 +138,7 @@ def under(pattern: Pattern, x: Tensor, both: bool, *step: Any) -> Matrix:
 
 def masked(pattern: Pattern, x: Tensor, factors: tuple[float, float] = MASKING) -> Tensor:
     """A row-major tensor. The factors are those of the pruned elements and of the kept ones."""
-    if type(x) in TRACED:
+    if is_traced(x):
         return cast(Tensor, REGISTERED.sparse24_apply(x, pattern.masks, pattern.flipped, *factors))
     result = x.new_empty(x.shape)
     if x.numel():
@@ -145,7 +162,8 @@ def mapped(function: Callable[..., Tensor], matrices: Sequence[Matrix]) -> Matri
         return result
 
     forms = zip(*(matrix.forms for matrix in matrices), strict=False)
-    return Matrix(matrices[0].pattern, [of_forms(*alike) for alike in forms])
+    pattern = next((one.pattern for one in matrices if one.pattern.straight_through), matrices[0].pattern)
+    return Matrix(pattern, [of_forms(*alike) for alike in forms])
 
 
 def _pattern(masks: Tensor, x: Tensor, rule: Rule) -> Pattern:

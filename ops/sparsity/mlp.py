@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.functional import gelu, linear
 
 from ops.sparsity.api import sparse24_largest_mask_2d, sparsify24
+from ops.sparsity.layer import BY_MAGNITUDE
 
 Result = dict[str, Any]
-
-BY_MAGNITUDE = "largest_abs_values_greedy"
 
 
 class Layer(NamedTuple):

@@ -9,7 +9,8 @@ from torch.nn.functional import gelu, linear
 
 from ops.backend.case import Case, chosen
 from ops.sparsity import api, reference
-from ops.sparsity.mlp import BY_MAGNITUDE, Layer, Result, finished
+from ops.sparsity.layer import BY_MAGNITUDE
+from ops.sparsity.mlp import Layer, Result, finished
 from ops.sparsity.product import abilities, why_dense
 from ops.sparsity.tensor import Sparse24Tensor
 

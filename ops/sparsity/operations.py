@@ -44,7 +44,7 @@ def _matmul(input: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
         raise ValueError("a Sparse24Tensor has no matrix product with a scalar: use *")
     if a.ndim == b.ndim == 2:
         return torch.mm(a, b)
-    if isinstance(b, Sparse24Tensor):
+    if isinstance(b, Sparse24Tensor) or b.ndim == 2:
         return _linear(a, b.t())
     return _linear(b, a) if b.ndim == 1 else _linear(b.mT, a).mT
 
@@ -69,7 +69,7 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
 
 def _pointwise(operator: Any, *args: Any, **kwargs: Any) -> Sparse24Tensor:
     """A dense operand is given the pattern first. The operator's tensors come before its scalars."""
-    first = next(arg for arg in args if isinstance(arg, Sparse24Tensor)).matrix
+    first = next(arg for arg in args if isinstance(arg, Sparse24Tensor))
     tensors = [arg for arg in args if isinstance(arg, Tensor) and arg.ndim]
     matrices = [_with_pattern_of(first, tensor) for tensor in tensors]
 
@@ -80,23 +80,46 @@ def _pointwise(operator: Any, *args: Any, **kwargs: Any) -> Sparse24Tensor:
             return cast(Tensor, operator(*given, **kwargs, grad_input=out["out"]))
         return cast(Tensor, operator(*given, **kwargs, **out))
 
-    return Sparse24Tensor(matrix.mapped(of_values, matrices))
+    return Sparse24Tensor(matrix.mapped(of_values, matrices), first.shape)
 
 
-def _with_pattern_of(first: Matrix, tensor: Tensor) -> Matrix:
+def _activation_backward(operator: Any, gradient: Tensor, x: Tensor, **kwargs: Any) -> Tensor:
+    """These activations have a slope at zero, which only a straight-through gradient needs."""
+    if isinstance(x, Sparse24Tensor) and x.matrix.pattern.straight_through:
+        return cast(Tensor, operator(dense(gradient), dense(x), **kwargs))
+    return _pointwise(operator, gradient, x, **kwargs)
+
+
+def _power(tensor: Sparse24Tensor, exponent: float) -> Sparse24Tensor:
+    if not exponent > 0:
+        raise NotImplementedError(
+            f"the power {exponent} of a Sparse24Tensor is dense: call .to_dense() first"
+        )
+    return _pointwise(aten.pow, tensor, exponent)
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """It draws what dropout of the dense tensor would, and is never in place."""
+    ones = torch.ones(input.shape if training and p else (), dtype=input.dtype, device=input.device)
+    factors = functional.dropout(ones, p, training)
+    return input * factors if training and p else input
+
+
+def _with_pattern_of(first: Sparse24Tensor, tensor: Tensor) -> Matrix:
     if (tensor.dtype, tensor.device) != (first.dtype, first.device):
         raise ValueError(
             f"one operand is {first.dtype} on {first.device}, and another {tensor.dtype} on {tensor.device}"
         )
     if not isinstance(tensor, Sparse24Tensor):
         sides = zip(tensor.shape[::-1], first.shape[::-1], strict=False)
-        if tensor.ndim > 2 or any(side not in (1, own) for side, own in sides):
+        if tensor.ndim > first.ndim or any(side not in (1, own) for side, own in sides):
             raise ValueError(
                 f"an operand of the shape {list(tensor.shape)} does not broadcast to the Sparse24Tensor's "
                 f"{list(first.shape)}: call .to_dense() first"
             )
-        return matrix.under(first.pattern, tensor.resolve_neg().expand(first.shape), len(first.forms) == 2)
-    if not tensor.matrix.pattern.same_as(first.pattern):
+        held, whole = first.matrix, tensor.resolve_neg().expand(first.shape)
+        return matrix.under(held.pattern, whole.reshape(held.shape), len(held.forms) == 2)
+    if tensor.shape != first.shape or not tensor.matrix.pattern.same_as(first.matrix.pattern):
         raise ValueError("the operands have different patterns: use sparsify24_like, or .to_dense()")
     return tensor.matrix
 
@@ -107,37 +130,48 @@ def _add(a: Any, b: Any, alpha: float = 1) -> Tensor:
     return torch.add(*(dense(one) if isinstance(one, Tensor) else one for one in (a, b)), alpha=alpha)
 
 
-def _add_into(target: Tensor, other: Tensor, alpha: float = 1) -> Tensor:
+def _into_dense(operator: Any, target: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if isinstance(target, Sparse24Tensor):
         raise NotImplementedError("a Sparse24Tensor cannot be changed in place")
-    return target.add_(dense(other), alpha=alpha)
+    return cast(Tensor, operator(target, dense(other), *args, **kwargs))
+
+
+def _set(target: Tensor, source: Tensor) -> Tensor:
+    """As removing a parametrisation does."""
+    return target.set_(source.clone(memory_format=torch.contiguous_format))  # type: ignore[call-overload,no-any-return]
 
 
 def _sum(tensor: Sparse24Tensor, dims: list[int] | None = None, keep: bool = False, **dtype: Any) -> Tensor:
     """A bias's gradient is a product with ones, which reads the compressed form."""
     held = tensor.matrix
-    if dims is None or dims != [0] or dtype.get("dtype"):
-        return held.dense().sum(dims, keep, **dtype)
+    if dims is None or dims != [0] or tensor.ndim != 2 or dtype.get("dtype"):
+        return dense(tensor).sum(dims, keep, **dtype)
     sums = product(held.forms[0].new_ones(8, held.shape[0]), held)
     return (sums[:1] if keep else sums[0]).clone(memory_format=torch.contiguous_format)
 
 
 def _view(tensor: Sparse24Tensor, shape: Sequence[int]) -> Sparse24Tensor:
-    if torch.empty(tensor.shape, device="meta").view(shape).shape != tensor.shape:
+    """The last dimension stays. A transpose keeps its shape."""
+    size = torch.empty(tensor.shape, device="meta").view(shape).shape
+    if size[-1:] != tensor.shape[-1:] or (tensor.matrix.pattern.flipped and size != tensor.shape):
         raise NotImplementedError(
             f"a Sparse24Tensor cannot take the shape {list(shape)}: call .to_dense() first"
         )
-    return Sparse24Tensor(tensor.matrix)
+    return Sparse24Tensor(tensor.matrix, size)
 
 
 def _transpose(tensor: Sparse24Tensor, first: int = 0, second: int = 1) -> Sparse24Tensor:
+    if tensor.ndim != 2:
+        raise NotImplementedError(
+            "only a Sparse24Tensor that is a matrix has a transpose: call .to_dense() first"
+        )
     if not (-2 <= first < 2 and -2 <= second < 2):
         raise IndexError(f"a matrix has no dimensions {first} and {second} to exchange")
     return Sparse24Tensor(tensor.matrix if first % 2 == second % 2 else tensor.matrix.t())
 
 
 def _permute(tensor: Sparse24Tensor, dims: Sequence[int]) -> Sparse24Tensor:
-    if sorted(dim + 2 * (dim < 0) for dim in dims) != [0, 1]:
+    if tensor.ndim == 2 and sorted(dim + 2 * (dim < 0) for dim in dims) != [0, 1]:
         raise ValueError(f"dims must name each of a matrix's two dimensions once, not {list(dims)}")
     return _transpose(tensor, 0, dims[0])
 
@@ -155,34 +189,42 @@ def _copy(tensor: Sparse24Tensor, dtype: Any = None, device: Any = None, **layou
         raise TypeError(f"a Sparse24Tensor cannot be {dtype}: call .to_dense() first")
     pattern = held.pattern._replace(masks=held.pattern.masks.to(device))
     if dtype == held.dtype:
-        return Sparse24Tensor(Matrix(pattern, [form.to(device, copy=True) for form in held.forms]))
-    return Sparse24Tensor(matrix.under(pattern, held.dense().to(device, dtype), both=True))
+        return Sparse24Tensor(
+            Matrix(pattern, [form.to(device, copy=True) for form in held.forms]), tensor.shape
+        )
+    return Sparse24Tensor(matrix.under(pattern, held.dense().to(device, dtype), both=True), tensor.shape)
 
 
 FUNCTIONS |= {
     inspect.getattr_static(Tensor, "data").__set__: _set_data,
     functional.linear: _linear,
+    functional.dropout: _dropout,
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__matmul__: _matmul,
 }
 _POINTWISE = (
     *(aten.relu.default, aten.gelu.default, aten.silu.default, aten.mul.Tensor, aten.mul.Scalar),
-    *(aten.threshold_backward.default, aten.gelu_backward.default, aten.silu_backward.default),
+    aten.threshold_backward.default,
 )
+_WITH_SLOPES = aten.gelu_backward.default, aten.silu_backward.default
 OPERATORS |= {
     aten.mm.default: lambda a, b: _checked_product(operand(a), operand(b), None),
     aten.addmm.default: _addmm,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.permute.default: _permute,
-    aten.detach.default: lambda tensor: Sparse24Tensor(tensor.matrix),
+    aten.detach.default: lambda tensor: Sparse24Tensor(tensor.matrix, tensor.shape),
     aten.view.default: _view,
     UNSAFE_VIEW: _view,
     aten.clone.default: _copy,
     TO_COPY: _copy,
     aten.add.Tensor: _add,
-    aten.add_.Tensor: _add_into,
+    aten.add_.Tensor: functools.partial(_into_dense, aten.add_.Tensor),
+    aten.copy_.default: functools.partial(_into_dense, aten.copy_.default),
+    aten.set_.source_Tensor: functools.partial(_into_dense, _set),
+    aten.pow.Tensor_Scalar: _power,
+    **{one: functools.partial(_activation_backward, one.overloadpacket) for one in _WITH_SLOPES},
     aten.sum.default: _sum,
     aten.sum.dim_IntList: _sum,
     **{one: functools.partial(_pointwise, one.overloadpacket) for one in _POINTWISE},

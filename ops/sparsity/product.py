@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ops.backend.runtime import cusparselt
+from ops.backend.runtime.graphs import is_traced
 from ops.backend.runtime.plans import allocator
 from ops.backend.runtime.torch_private import TRACED, current_gpu, cusparselt_compress
 from ops.sparsity.layout import ALGORITHMS, SIDE, padded
@@ -34,7 +35,7 @@ def product(a: Operand, b: Operand, bias: Tensor | None = None) -> Tensor:
         sparse, other, transposed = b.t(), _dense(a).t(), True
     else:
         return torch.mm(_dense(a), _dense(b)) if bias is None else torch.addmm(bias, _dense(a), _dense(b))
-    if type(other) in TRACED:
+    if is_traced(other):
         arguments = sparse.compressed(), sparse.shape[0], other, transposed, bias
         return cast(Tensor, REGISTERED.sparse24_product(*arguments))
     able, rows = abilities(other.device), sparse.shape[0]

@@ -6,17 +6,20 @@ They take and give plain tensors, and have no gradients: autograd records the `S
 import torch
 from torch import Tensor
 
+from ops.backend.runtime.graphs import operator_kernel
 from ops.sparsity import matrix, product
 from ops.sparsity.layout import SIDE, Rule, compressed_length
 from ops.sparsity.matrix import Matrix, Pattern
 
 
 @torch.library.custom_op("opsweep::sparse24_choose", mutates_args=())
+@operator_kernel
 def choose(x: Tensor, order: str, absolute: bool) -> Tensor:
     return matrix.pattern_of(x, Rule(order, absolute)).masks
 
 
 @torch.library.custom_op("opsweep::sparse24_sparsify", mutates_args=())
+@operator_kernel
 def sparsify(x: Tensor, order: str, absolute: bool, both: bool, step: str) -> list[Tensor]:
     """The masks, and then the forms."""
     held = matrix.sparsified(x, Rule(order, absolute), both, *[step] * bool(step))
@@ -24,21 +27,25 @@ def sparsify(x: Tensor, order: str, absolute: bool, both: bool, step: str) -> li
 
 
 @torch.library.custom_op("opsweep::sparse24_compress", mutates_args=())
+@operator_kernel
 def compress(x: Tensor, masks: Tensor, both: bool, step: str, saved: Tensor | None) -> list[Tensor]:
     return matrix.under(_pattern(masks, x), x, both, *(step, saved) * bool(step)).forms
 
 
 @torch.library.custom_op("opsweep::sparse24_apply", mutates_args=())
+@operator_kernel
 def apply(x: Tensor, masks: Tensor, flipped: bool, pruned: float, kept: float) -> Tensor:
     return matrix.masked(_pattern(masks, x.t()).t() if flipped else _pattern(masks, x), x, (pruned, kept))
 
 
 @torch.library.custom_op("opsweep::sparse24_expand", mutates_args=())
+@operator_kernel
 def expand(form: Tensor, rows: int, cols: int) -> Tensor:
     return _matrix(form, rows, cols).dense()
 
 
 @torch.library.custom_op("opsweep::sparse24_product", mutates_args=())
+@operator_kernel
 def multiply(form: Tensor, rows: int, dense: Tensor, transposed: bool, bias: Tensor | None) -> Tensor:
     """`sparse @ dense`, or its transpose, plus `bias`. Its strides hold also where the product falls back."""
     sparse = _matrix(form, rows, len(dense))

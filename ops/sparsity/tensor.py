@@ -1,7 +1,8 @@
 """The tensor subclass, and how torch reaches its operations."""
 
 import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,9 +16,10 @@ from ops.backend.runtime.torch_private import (
     current_autograd_node,
     is_mutating,
     make_wrapper_subclass,
+    refuse_as_data_of_others,
     torch_function,
 )
-from ops.sparsity.matrix import Matrix, Pattern
+from ops.sparsity.matrix import Matrix, Pattern, has_right_parts
 from ops.sparsity.product import Operand
 
 aten = torch.ops.aten
@@ -29,22 +31,30 @@ OPERATORS: dict[Any, Callable[..., Tensor]] = {}
 
 
 class Sparse24Tensor(Tensor):
-    """A matrix with at most two values in each group of four. `sparsify24` makes one."""
+    """A matrix with at most two values in each group of four. `sparsify24` makes one.
+
+    In any other rank, it is a view of the matrix whose rows are those of its last dimension.
+    """
 
     matrix: Matrix
 
     @staticmethod
-    def __new__(cls, held: Matrix) -> "Sparse24Tensor":
-        rows, cols = shape = held.shape
-        strides = (1, rows) if held.pattern.flipped else (cols, 1)
+    def __new__(cls, held: Matrix, shape: Sequence[int] = ()) -> "Sparse24Tensor":
+        rows, cols = held.shape
+        strides = None if len(shape) not in (0, 2) else (1, rows) if held.pattern.flipped else (cols, 1)
         tensor: Sparse24Tensor = make_wrapper_subclass(
-            cls, shape, strides, dtype=held.dtype, device=held.device
+            cls, shape or (rows, cols), strides, dtype=held.dtype, device=held.device
         )
         tensor.matrix = held
         return tensor
 
-    def __init__(self, held: Matrix) -> None:
+    def __init__(self, held: Matrix, shape: Sequence[int] = ()) -> None:
         pass
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """In tensors and plain values, which `torch.load` takes by default."""
+        (pattern, forms), is_parameter = self.matrix, isinstance(self, torch.nn.Parameter)
+        return _rebuilt, (tuple(pattern), forms, tuple(self.shape), self.requires_grad, is_parameter)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sparse24Tensor(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -61,15 +71,15 @@ class Sparse24Tensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         pattern, forms = self.matrix
-        return ["_masks", "_first", "_second"][: 1 + len(forms)], (pattern.two_way, pattern.flipped)
+        return ["_masks", "_first", "_second"][: 1 + len(forms)], tuple(pattern[3:])
 
     @staticmethod
     def __tensor_unflatten__(
         parts: dict[str, Tensor], rest: Any, shape: Any, strides: Any
     ) -> "Sparse24Tensor":
-        (masks, *forms), (two_way, flipped) = parts.values(), rest
-        rows, cols = shape[::-1] if flipped else shape
-        return Sparse24Tensor(Matrix(Pattern(masks, rows, cols, two_way, flipped), forms))
+        (masks, *forms), sides = parts.values(), (math.prod(shape[:-1]), shape[-1])
+        rows, cols = sides[::-1] if rest[1] else sides
+        return Sparse24Tensor(Matrix(Pattern(masks, rows, cols, *rest), forms), shape)
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """A graph that returns this tensor expects a dense gradient, which torch asks for its parts."""
@@ -78,7 +88,7 @@ class Sparse24Tensor(Tensor):
         return tangent
 
     def __coerce_same_metadata_as_tangent__(self, rest: Any, kind: type | None = None) -> Tensor:
-        return self.matrix.dense()
+        return dense(self)
 
     __torch_function__ = classmethod(outside_graphs(torch_function(FUNCTIONS)))
 
@@ -99,6 +109,25 @@ class Sparse24Tensor(Tensor):
         return func(*args, **kwargs)
 
 
+def _rebuilt(
+    pattern: tuple[Any, ...],
+    forms: list[Tensor],
+    shape: tuple[int, ...],
+    requires_grad: bool,
+    is_parameter: bool,
+) -> Tensor:
+    """The kernels trust the sizes of the parts."""
+    held = Matrix(Pattern(*pattern), forms)
+    if not has_right_parts(held) or (math.prod(shape[:-1]), shape[-1]) != held.shape:
+        raise ValueError("the stored Sparse24Tensor is damaged: its parts do not fit its shape")
+    tensor = Sparse24Tensor(held, shape)
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+
+torch.serialization.add_safe_globals([_rebuilt])
+refuse_as_data_of_others().append(Sparse24Tensor)
+
+
 def _sparsely(func: Any, args: Any, kwargs: Any) -> Any:
     if operator := OPERATORS.get(func):
         return operator(*args, **kwargs)
@@ -115,7 +144,7 @@ def _dense_copy(argument: Any) -> Any:
     copy = torch.empty_strided(
         argument.shape, argument.stride(), dtype=argument.dtype, device=argument.device
     )
-    return copy.copy_(argument.matrix.dense())
+    return copy.copy_(dense(argument))
 
 
 def wrapped(held: Operand) -> Tensor:
@@ -123,12 +152,14 @@ def wrapped(held: Operand) -> Tensor:
 
 
 def operand(tensor: Tensor) -> Operand:
-    return tensor.matrix if isinstance(tensor, Sparse24Tensor) else _resolved(tensor)
+    return tensor.matrix if isinstance(tensor, Sparse24Tensor) and tensor.ndim == 2 else dense(tensor)
 
 
 def dense(tensor: Tensor) -> Tensor:
     """It may share the tensor's memory."""
-    return tensor.matrix.dense() if isinstance(tensor, Sparse24Tensor) else _resolved(tensor)
+    if not isinstance(tensor, Sparse24Tensor):
+        return _resolved(tensor)
+    return tensor.matrix.dense() if tensor.ndim == 2 else tensor.matrix.dense().reshape(tensor.shape)
 
 
 def _resolved(tensor: Tensor) -> Tensor:
@@ -138,7 +169,7 @@ def _resolved(tensor: Tensor) -> Tensor:
 class _ToDense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Sparse24Tensor) -> Tensor:
-        result = tensor.matrix.dense()
+        result = dense(tensor)
         if tensor.matrix.dtype == torch.float32 or not result.is_contiguous():
             return result.clone(memory_format=torch.contiguous_format)
         return result

@@ -126,7 +126,8 @@ def event(name, start, end, kind="CPU", own=0, linked=0, thread=1):
 
 def test_a_gpus_kernels_go_to_the_calls_that_launched_them():
     host = [
-        event(f"{calls.CALL}0", 0, 10, own=1), event("aten::mm", 1, 9, own=2), event("aten::empty", 2, 3, own=3),
+        event(f"{calls.CALL}0", 0, 10, own=1), event("aten::mm", 1, 9, own=2),
+        event("aten::empty", 2, 3, own=3),
         event(calls.DESCRIBING, 11, 14, own=4), event("aten::aminmax", 12, 13, own=5),
         event(f"{calls.CALL}1", 15, 20, own=6, thread=2),
         event("aten::neg", 16, 19, own=7, thread=2),

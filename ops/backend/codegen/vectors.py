@@ -137,6 +137,28 @@ def unpack(_: Any, raw: Any, bits: Any) -> Any:
     return Vector(lanes)(raw, bits), generate
 
 
+@intrinsic
+def unpack_float8(_: Any, raw: Any, exponent_bits: Any, bias: Any) -> Any:
+    """The 8-bit floats in `raw`, of a format that has no infinity and no NaN."""
+    lanes = raw.bitwidth // 8
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        integers, floats = ir.VectorType(_I32, lanes), ir.VectorType(_F32, lanes)
+        codes = builder.zext(builder.bitcast(args[0], ir.VectorType(_I8, lanes)), integers)
+        shift = _spread(builder, builder.add(args[1], _I32(16)), lanes)
+        offset = _spread(builder, builder.shl(builder.sub(_I32(127), args[2]), _I32(23)), lanes)
+        normal = builder.bitcast(
+            builder.add(builder.shl(builder.and_(codes, integers(127)), shift), offset), floats
+        )
+        # A subnormal code was given a leading 1, worth `offset`. Only for such a code is this the smaller.
+        above = builder.fsub(normal, builder.bitcast(offset, floats))
+        size = _pick("<")(builder, builder.fadd(above, above), normal)
+        sign = builder.shl(builder.and_(codes, integers(128)), integers(24))
+        return builder.bitcast(builder.or_(builder.bitcast(size, integers), sign), floats)
+
+    return Vector(lanes)(raw, int32, int32), generate
+
+
 @intrinsic(prefer_literal=True)
 def unpack_subnormal(_: Any, raw: Any, bits: Any) -> Any:
     """On CUDA alone: `unpack` in one instruction for each code, which is left where it lies in its 16 bits.

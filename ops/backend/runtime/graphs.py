@@ -1,28 +1,40 @@
 """How a function meets `torch.compile`. Importing the compiler takes a second, so only a trace does."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Iterable
 from typing import ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ops.backend.runtime.torch_private import TRACED, count_dispatch_modes, is_jit_tracing
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_in_operator = contextvars.ContextVar("in_operator", default=False)
 
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether a call must be one of torch's operators: something records those, or `tensor` has no values."""
-    return (
-        is_compiling()
-        or type(tensor) in TRACED
-        or tensor.is_meta
-        or is_jit_tracing()
-        or count_dispatch_modes() > 0
-    )
+    if is_dynamo_compiling() or type(tensor) in TRACED or tensor.is_meta:
+        return True
+    return (count_dispatch_modes() > 0 or is_jit_tracing()) and not _in_operator.get()
+
+
+def operator_kernel(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """What it calls launches kernels, though a mode may be watching its allocations."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        token = _in_operator.set(True)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _in_operator.reset(token)
+
+    return call
 
 
 def constants(values: Iterable[int]) -> tuple[int, ...]:

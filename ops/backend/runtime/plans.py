@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ops.backend.runtime.torch_private import EMPTY_STRIDED, Allocator, current_gpu, tensor_guard
+from ops.backend.runtime.graphs import is_traced
+from ops.backend.runtime.torch_private import (
+    EMPTY_STRIDED,
+    Allocator,
+    current_gpu,
+    tensor_guard,
+)
 
 # Sets of scalars that a function remembers, and kinds of tensors for each.
 MOST_SCALARS = 256
@@ -39,7 +45,8 @@ def planned(
     tensors at the positions in `batched`. It must keep no tensor. It runs with the first tensor's device
     current. With `strided`, it is given the tensors as they are, and may rely on their strides too.
 
-    `torch.compile` records `traced(tensors, *scalars)` in place of the call, or else leaves its graph.
+    A trace, or a call on tensors that have no values, gets `traced(tensors, *scalars)`. Without that,
+    `torch.compile` leaves its graph.
     """
     known: dict[tuple[Any, ...], Sequence[tuple[int, Callable[..., bool], int, CallPlan[Result]]]] = {}
 
@@ -55,6 +62,8 @@ def planned(
         except (AttributeError, TypeError):  # not a tensor, or not a scalar: `make` will say which
             make(tensors, *scalars)
             raise
+        if traced and is_traced(tensors[0]):
+            return traced(tensors, *scalars)
         for count, fits, gpu, plan in kinds:
             if count == len(tensors) and fits(*tensors):
                 return plan(*tensors) if gpu < 0 or gpu == current_gpu() else _on_its_device(plan, tensors)

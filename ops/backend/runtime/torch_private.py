@@ -181,6 +181,37 @@ def torch_function(replacements: Mapping[Any, Callable[..., Any]]) -> Callable[.
     return private if _WithoutSubclasses else public
 
 
+def version_of(tensor: Tensor) -> object:
+    """It changes with each write that autograd would notice. Where torch has none, it never repeats."""
+    try:
+        return tensor._version
+    except (AttributeError, RuntimeError):
+        return object()
+
+
+@functools.cache
+def refuse_as_data_of_others() -> list[type]:
+    """For the types in this list, `dense.data = one` raises. torch would leave `dense` without memory."""
+    kinds: list[type] = []
+    name = "_has_compatible_shallow_copy_type"
+
+    def check(keys: Any, target: Tensor, source: Tensor) -> Any:
+        if isinstance(source, tuple(kinds)) and not isinstance(target, type(source)):
+            raise TypeError(
+                f"a {type(source).__name__} cannot be another tensor's data: assign its .to_dense()"
+            )
+        return getattr(torch.ops.aten, name).default.redispatch(keys.remove(key), target, source)
+
+    with contextlib.suppress(AttributeError, RuntimeError):
+        # Only a call with a subclass, or under a mode, has this key, and it comes before all others.
+        key = torch._C.DispatchKey.PythonTLSSnapshot
+        _LIBRARY.impl(name, check, key.name, with_keyset=True)
+    return kinds
+
+
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
 def _cannot_compress(dense: Tensor) -> Tensor:
     raise RuntimeError("this torch cannot compress a matrix for it")
 
@@ -220,6 +251,8 @@ def buffers_of(module: nn.Module) -> Mapping[str, Any]:
 class HookedModule(nn.Module):
     """A module with two hooks that torch offers only as private methods."""
 
+    keeps_dtypes = False  # of its tensors, through `half` and the like
+
     def after_conversion(self) -> None:
         """Runs after `to`, `cuda`, `to_empty` and the like."""
 
@@ -228,7 +261,10 @@ class HookedModule(nn.Module):
         return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        def moved(tensor: Tensor) -> Tensor:
+            return new if (new := fn(tensor)).dtype == tensor.dtype else tensor.to(new.device)
+
+        super()._apply(moved if self.keeps_dtypes else fn, recurse)
         self.after_conversion()
         return self
 

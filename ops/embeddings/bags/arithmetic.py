@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import torch
 from numba import float32, int64, uint64
 
-from ops.backend.codegen.memory import advance
+from ops.backend.codegen.memory import add_atomically, advance
 from ops.backend.codegen.vectors import muladd, plus
 from ops.backend.layout import Pointer, helper, record
-from ops.embeddings.bags.layout import Entry
+from ops.embeddings.bags.layout import Entry, Route
 
 PRUNED = -1
-ENTRY_FIELDS = len(Entry._fields)
+ENTRY_FIELDS, ROUTE_FIELDS = len(Entry._fields), len(Route._fields)
 
 
 class Form(NamedTuple):
@@ -30,6 +30,7 @@ class Lookup(NamedTuple):
     offsets: Pointer
     sample_weights: Pointer
     warnings: Pointer
+    alarm: Pointer
     num_indices: int
     batch: int
     output_width: int
@@ -44,32 +45,103 @@ class Repair(NamedTuple):
     offsets: Pointer
     repaired: Pointer
     warnings: Pointer
+    alarm: Pointer
     num_indices: int
     bags: int
+    counting: int
+
+
+class Translation(NamedTuple):
+    translated: Pointer  # `kinds` runs of `num_indices`
+    single_offsets: Pointer  # for a bag of each of those, if `kinds` is not 0
+    indices: Pointer
+    offsets: Pointer
+    weights: Pointer
+    routes: Pointer
+    warnings: Pointer
+    alarm: Pointer
+    num_indices: int
+    batch: int
+    features: int
+    kinds: int  # of weights, if the output is not pooled; or else 0
     counting: int
 
 
 def lookup_type(form: Form) -> Any:
     return record(
         Lookup, output=form.output, weights=torch.uint8, indices=form.indices, offsets=form.offsets,
-        sample_weights=torch.float32, warnings=torch.int64, entries=torch.int64,
+        sample_weights=torch.float32, warnings=torch.int64, alarm=torch.int64, entries=torch.int64,
     )  # fmt: skip
 
 
 def repair_type(offsets: torch.dtype) -> Any:
-    return record(Repair, offsets=offsets, repaired=offsets, warnings=torch.int64)
+    return record(Repair, offsets=offsets, repaired=offsets, warnings=torch.int64, alarm=torch.int64)
+
+
+def translation_type(indices: torch.dtype, offsets: torch.dtype) -> Any:
+    words = dict.fromkeys(("translated", "single_offsets", "weights"), torch.int32)
+    longs = dict.fromkeys(("routes", "warnings", "alarm"), torch.int64)
+    return record(Translation, indices=indices, offsets=offsets, **words, **longs)
+
+
+@helper
+def count_bad(task: Any, count: int) -> None:
+    """Adds to this call's count and to the total, and tells the host."""
+    if count and task.counting:
+        add_atomically(task.warnings, count)
+        add_atomically(advance(task.warnings, 1), count)
+        task.alarm[0] = 1
+
+
+@helper
+def feature_of(task: Translation, place: int) -> int:
+    """The last feature whose bags begin at or before that index, or -1."""
+    low, high = -1, task.features - 1
+    while low < high:
+        middle = (low + high + 1) >> 1
+        if task.offsets[middle * task.batch] <= place:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+@helper
+def translate(task: Translation, feature: int, place: int) -> int:
+    """Writes what the look-up takes in place of one index, and returns 1 if that was bad."""
+    row, kind, bad = PRUNED, 0, 0
+    if feature >= 0 and task.indices[place] != PRUNED:
+        fields = advance(task.routes, feature * ROUTE_FIELDS)
+        route = Route(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5])
+        row, kind = int64(task.indices[place]), route.kind
+        if uint64(row) >= uint64(route.indices):
+            row, bad = 0, 1
+        if route.remapping:
+            row = int64(task.weights[route.remapping + row])
+        row = route.first + row * route.step if uint64(row) < uint64(route.rows) else PRUNED
+    for other in range(max(task.kinds, 1)):
+        at = other * task.num_indices + place
+        task.translated[at] = row if other == kind else PRUNED
+        if task.kinds:
+            task.single_offsets[at + 1] = at + 1
+    if task.kinds and not place:
+        task.single_offsets[0] = 0
+    return bad
 
 
 @helper
 def entry_at(task: Lookup, place: int) -> Any:
     fields = advance(task.entries, place * ENTRY_FIELDS)
-    return Entry(fields[0], fields[1], fields[2], fields[3], fields[4], fields[5], fields[6], fields[7])
+    return Entry(
+        fields[0], fields[1], fields[2], fields[3], fields[4], fields[5], fields[6], fields[7], fields[8],
+        fields[9],
+    )  # fmt: skip
 
 
 @helper
 def bag_bounds(task: Lookup, entry: Entry, sample: int) -> tuple[int, int]:
     """Within the indices, whatever the offsets hold."""
-    bag = entry.table * task.batch + sample
+    bag = entry.feature * task.batch + sample
     start = min(max(int64(task.offsets[bag]), 0), task.num_indices)
     return start, min(max(int64(task.offsets[bag + 1]), start), task.num_indices)
 

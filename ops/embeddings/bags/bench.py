@@ -57,7 +57,7 @@ def described_tables(case: Case) -> tuple[Table, ...]:
         integer("shape.rows", case.shape["rows"], 1),
         zip(dims_of(case), _weight_types(case), strict=True),
     )
-    return tuple(Table(rows, dim, WEIGHT_BITS[kind]) for dim, kind in pairs)
+    return tuple(Table.of(rows, dim, kind) for dim, kind in pairs)
 
 
 def output_bits(case: Case) -> int:
@@ -70,9 +70,11 @@ def _weight_types(case: Case) -> list[str]:
 
 def draw_table(table: Table, random: torch.Generator) -> Tensor:
     """Unpadded rows of signed weights about 1 in size. Each row of codes has its own scale and bias."""
-    if table.bits > 8:
+    if not table.header_bytes:
         weights = torch.randn(table.rows, table.dim, generator=random, device=random.device)
-        return (weights.half() if table.bits == 16 else weights).view(torch.uint8)
+        return weights.to({8: torch.float8_e4m3fn, 16: torch.float16, 32: torch.float32}[table.bits]).view(
+            torch.uint8
+        )
     size = table.rows * table.used_bytes
     words = torch.empty(-(-size // 8), dtype=torch.int64, device=random.device).random_(
         -(2**63), None, generator=random

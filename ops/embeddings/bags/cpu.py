@@ -7,25 +7,30 @@ import torch
 from numba import float32, int64, uint32
 
 from ops.backend import cpu
-from ops.backend.codegen.loops import prefetch, use_widest_vectors
-from ops.backend.codegen.memory import add_atomically, advance, array_like, as_halves, cast_like, local_array
+from ops.backend.codegen.loops import prefetch, share, use_widest_vectors
+from ops.backend.codegen.memory import advance, array_like, as_halves, cast_like, local_array
 from ops.backend.codegen.raw import read, write, write_part
-from ops.backend.codegen.vectors import decode, encode, muladd, splat, times, unpack
+from ops.backend.codegen.vectors import decode, encode, muladd, splat, times, unpack, unpack_float8
 from ops.backend.layout import Definition, Pointer, helper, record, specialised
 from ops.embeddings.bags.arithmetic import (
     PRUNED,
     Form,
     Lookup,
     Repair,
+    Translation,
     add_codes,
     bag_bounds,
     clamped_offset,
+    count_bad,
     entry_at,
+    feature_of,
     is_counted,
     is_row,
     lookup_type,
     pooling_factor,
     repair_type,
+    translate,
+    translation_type,
 )
 from ops.embeddings.bags.layout import HEADER_BYTES, Entry, Group, Table
 from ops.embeddings.quantize.arithmetic import scaling, write_trailer
@@ -33,6 +38,7 @@ from ops.embeddings.quantize.cpu import LANES, extremes, write_codes
 
 # The fewest weights that repay a thread.
 GRAIN = 1 << 16
+TRANSLATED = 1 << 13  # and the fewest indices to remap
 # Threads take bags in turns of at most this many, which evens out unequal tables.
 TURN = 64
 # Rows that are added in one pass over the sums, and how many indices ahead a row is asked for.
@@ -66,6 +72,10 @@ def repair(offsets: torch.dtype, device: torch.device, task: Repair) -> None:
     _repair(offsets)(1, *task)
 
 
+def translation(indices: torch.dtype, offsets: torch.dtype, device: torch.device, task: Translation) -> None:
+    _translate(indices, offsets)(cpu.count_parts(task.num_indices, TRANSLATED), *task)
+
+
 def launcher(
     form: Form, device: torch.device, tables: tuple[Table, ...], groups: list[Group]
 ) -> Callable[..., None]:
@@ -91,9 +101,24 @@ def _repair(offsets: torch.dtype) -> Definition:
             highest = max(highest, clamped_offset(task, place))
             task.repaired[place] = highest
             warnings += is_counted(task, place, highest)
-        task.warnings[0] = warnings * task.counting
+        task.warnings[0] = 0
+        count_bad(task, warnings)
 
     return Definition(body, [repair_type(offsets)])
+
+
+@cpu.kernel
+def _translate(indices: torch.dtype, offsets: torch.dtype) -> Definition:
+    def body(task: Translation, part: int, parts: int) -> None:
+        start, stop = share(task.num_indices, part, parts)
+        feature, bad = feature_of(task, start), 0
+        for place in range(start, stop):
+            while feature + 1 < task.features and task.offsets[(feature + 1) * task.batch] <= place:
+                feature += 1
+            bad += translate(task, feature, place)
+        count_bad(task, bad)
+
+    return Definition(body, [translation_type(indices, offsets)])
 
 
 @cpu.kernel
@@ -120,8 +145,7 @@ def _lookup(form: Form) -> Definition:
                 else:
                     _write_floats(sums, entry.dim, factor, target)
                 place, sample = (place, sample + 1) if sample + 1 < task.batch else (place + 1, 0)
-        if bad and task.counting:
-            add_atomically(task.warnings, bad)
+        count_bad(task, bad)
 
     return Definition(body, [lookup_type(form), _SCRATCH])
 
@@ -154,7 +178,7 @@ def _add_bag(task: Lookup, entry: Entry, start: int, stop: int, sums: Pointer) -
         # Each row's scale and bias, times its weight. A row of floats has a scale of 1.
         for first in range(0, size, PAIRS):
             pairs = decode(read(headers, first, PAIRS, 1), as_halves(headers))
-            write(factors, 2 * first, encode(pairs if entry.bits <= 8 else splat(1, LANES), factors), 1)
+            write(factors, 2 * first, encode(pairs if _is_coded(entry) else splat(1, LANES), factors), 1)
         if task.weighted:
             for place in range(size):
                 factors[2 * place] *= weights[place]
@@ -172,9 +196,11 @@ def _add_rows(rows: Rows, entry: Entry, sums: Pointer, fresh: bool) -> None:
     for column in range(0, entry.dim, TILE):
         for k in range(VECTORS):
             tile[k] = splat(0, WIDE) if fresh else decode(read(sums, column + k * WIDE, WIDE, 1), sums)
-        last = (min(column + TILE, entry.dim) * entry.bits - 1 >> 3) + HEADER_BYTES * (entry.bits <= 8)
+        last = (min(column + TILE, entry.dim) * entry.bits - 1 >> 3) + HEADER_BYTES * _is_coded(entry)
         if entry.bits == 4:
             _add_codes(tile, rows, column, last, 4, BYTES_AT_4)
+        elif entry.exponent_bits:
+            _add_float8(tile, rows, column, last, entry)
         elif entry.bits == 8:
             _add_codes(tile, rows, column, last, 8, WIDE)
         elif entry.bits == 2:
@@ -207,6 +233,22 @@ def _add_floats(tile: Pointer, rows: Rows, column: int, last: int, like: Pointer
         values = advance(cast_like(rows.starts[row], like), column)
         for k in range(VECTORS):
             tile[k] = muladd(decode(read(values, k * WIDE, WIDE, 1), like), rows.factors[2 * row], tile[k])
+
+
+@helper
+def _add_float8(tile: Pointer, rows: Rows, column: int, last: int, entry: Entry) -> None:
+    use_widest_vectors()
+    for row in range(rows.size):
+        prefetch(rows.coming[row], last)
+        for k in range(VECTORS):
+            raw = read(rows.starts[row], column + k * WIDE, WIDE, 1)
+            values = unpack_float8(raw, entry.exponent_bits, entry.exponent_bias)
+            tile[k] = muladd(values, rows.factors[2 * row], tile[k])
+
+
+@helper
+def _is_coded(entry: Entry) -> bool:
+    return entry.bits <= 8 and not entry.exponent_bits
 
 
 @helper

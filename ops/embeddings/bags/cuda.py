@@ -9,7 +9,7 @@ from numba import cuda, float32, int32, int64, uint32
 
 from ops.backend import cuda as backend
 from ops.backend.codegen.floats import float32_from
-from ops.backend.codegen.memory import add_atomically, advance, array_like, as_halves, local_array
+from ops.backend.codegen.memory import advance, array_like, as_halves, local_array
 from ops.backend.codegen.raw import read, read_if, write
 from ops.backend.codegen.vectors import (
     decode,
@@ -24,6 +24,7 @@ from ops.backend.codegen.vectors import (
     splat,
     times,
     unpack,
+    unpack_float8,
     unpack_subnormal,
 )
 from ops.backend.codegen.warp import (
@@ -42,15 +43,20 @@ from ops.embeddings.bags.arithmetic import (
     Form,
     Lookup,
     Repair,
+    Translation,
     add_codes,
     bag_bounds,
     clamped_offset,
+    count_bad,
     entry_at,
+    feature_of,
     is_counted,
     is_row,
     lookup_type,
     pooling_factor,
     repair_type,
+    translate,
+    translation_type,
 )
 from ops.embeddings.bags.layout import BLOCK_THREADS, HEADER_BYTES, Group, Table, chunk_bytes, header_bytes
 from ops.embeddings.quantize.arithmetic import codes_of, halves_in, scaling
@@ -98,6 +104,10 @@ def repair(offsets: torch.dtype, device: torch.device, task: Repair) -> None:
         kernel.on(device.index, blocks)(*task, highest.data_ptr(), span)
 
 
+def translation(indices: torch.dtype, offsets: torch.dtype, device: torch.device, task: Translation) -> None:
+    _translate(indices, offsets).on(device.index, -(-task.num_indices // BLOCK_THREADS))(*task)
+
+
 def launcher(
     form: Form, device: torch.device, tables: tuple[Table, ...], groups: list[Group]
 ) -> Callable[..., None]:
@@ -109,7 +119,7 @@ def launcher(
         for group in groups:
             entries, bags = len(group.entries), BLOCK_THREADS // group.chunks
             blocks = Blocks(group.chunks, bags, min(group.chunks, WARP).bit_length() - 1)
-            kernel = _lookup(form, group.bits, bool(fields[weighted_at]), aligned)
+            kernel = _lookup(form, group.bits, group.is_float8, bool(fields[weighted_at]), aligned)
             count = -(-entries * fields[batch_at] // bags)
             kernel.on(device.index, count)(*fields, group.entries.data_ptr(), entries, *blocks)
 
@@ -117,9 +127,9 @@ def launcher(
 
 
 @backend.kernel(BLOCK_THREADS, BLOCKS_PER_SM)
-def _lookup(form: Form, bits: int, weighted: bool, aligned: bool) -> Definition:
-    size, output_bits, coded = chunk_bytes(bits), form.output_bits, bits <= 8
-    lanes, header_lanes = 8 * size // bits, 8 * header_bytes(bits) // bits
+def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: bool) -> Definition:
+    size, output_bits, coded = chunk_bytes(bits), form.output_bits, bits <= 8 and not is_float8
+    lanes, header_lanes = 8 * size // bits, 8 * header_bytes(bits, is_float8) // bits
     # Scaled sums are exact for any float16 scale and bias, but a sample's weight could overflow them.
     in_place = coded and not weighted
     shared_floats = BLOCK_THREADS * (lanes + GAP)
@@ -177,6 +187,9 @@ def _lookup(form: Form, bits: int, weighted: bool, aligned: bool) -> Definition:
                             sums = add_codes(sums, codes, scale * float32(SCALE_UNIT), biases)
                         elif coded:
                             sums = add_codes(sums, unpack(held[k], bits), weight[k] * scale, weight[k] * bias)
+                        elif is_float8:
+                            values = unpack_float8(held[k], entry.exponent_bits, entry.exponent_bias)
+                            sums = muladd(values, weight[k], sums)
                         else:
                             values = (
                                 decode(held[k], as_halves(shared)) if bits == 16 else decode(held[k], shared)
@@ -186,8 +199,8 @@ def _lookup(form: Form, bits: int, weighted: bool, aligned: bool) -> Definition:
             if in_place:
                 sums = times(times(sums, place_values(lanes, bits, INVERSE)), 1 / SUM_UNIT)
             write(shared, cuda.threadIdx.x * (lanes + GAP), encode(times(sums, factor), shared), 16)
-            if bad and task.counting and not own:
-                add_atomically(task.warnings, bad)
+            if not own:
+                count_bad(task, bad)
         cuda.syncthreads()
 
         step = uint32(1 << (blocks.log_lanes & 7))
@@ -234,6 +247,17 @@ def _piece(shared: Pointer, before: int, piece: int, dim: int, lanes: int) -> An
     return first_lanes(decode(read(shared, place, PIECE, 16), shared), dim - piece * PIECE)
 
 
+@backend.kernel(BLOCK_THREADS)
+def _translate(indices: torch.dtype, offsets: torch.dtype) -> Definition:
+    def body(task: Translation) -> None:
+        """A thread owns one index."""
+        place = thread_index(BLOCK_THREADS)
+        if place < task.num_indices:
+            count_bad(task, translate(task, feature_of(task, place), place))
+
+    return Definition(body, [translation_type(indices, offsets)])
+
+
 @backend.kernel(REPAIR_THREADS)
 def _find_highest(offsets: torch.dtype) -> Definition:
     def body(task: Repair, spans: Spans) -> None:
@@ -266,8 +290,7 @@ def _repair(offsets: torch.dtype) -> Definition:
                 task.repaired[place] = repaired
                 warnings += is_counted(task, place, repaired)
             highest, place = from_lane(repaired, WARP - 1), place + WARP
-        if warnings and task.counting:
-            add_atomically(task.warnings, warnings)
+        count_bad(task, warnings)
 
     return Definition(body, [repair_type(offsets), _SPANS])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ops.backend.case import Case, chosen
 from ops.backend.runtime.fbgemm import why_unavailable
 from ops.embeddings.bags import bench
-from ops.embeddings.bags.layout import WEIGHT_BITS, Table, header_bytes
+from ops.embeddings.bags.layout import Table
 
 _OUTPUTS = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16", torch.uint8: "INT8"}
 _MODULES = (
@@ -50,6 +50,7 @@ def module(
     pooling: str,
     output_dtype: torch.dtype,
     bounds_check: str,
+    **more: Any,
 ) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_common as common
     from fbgemm_gpu.split_embedding_configs import SparseType
@@ -60,7 +61,7 @@ def module(
     device, specs, weights = tables[0].device, [], []
     place = common.EmbeddingLocation.HOST if device.type == "cpu" else common.EmbeddingLocation.DEVICE
     for table, dim, kind in zip(tables, dims, weight_types, strict=True):
-        header = header_bytes(WEIGHT_BITS[kind])
+        header = Table.of(len(table), dim, kind).header_bytes
         specs.append(("", len(table), dim, SparseType[kind.upper()], place))
         weights.append((table[:, header:], table[:, :header] if header else None))
     bags = IntNBitTableBatchedEmbeddingBagsCodegen(
@@ -69,6 +70,7 @@ def module(
         device=device,
         bounds_check_mode=common.BoundsCheckMode[bounds_check.upper()],
         output_dtype=SparseType[_OUTPUTS[output_dtype]],
+        **more,
     )
     bags.initialize_weights()
     # Its own `assign_embedding_weights` wants rows that already have its padding.

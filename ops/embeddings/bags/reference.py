@@ -46,6 +46,9 @@ def repaired(offsets: list[int], count: int) -> tuple[list[int], int]:
 
 def values(rows: Tensor, dim: int, kind: str) -> Tensor:
     """The weights that a table's rows hold."""
+    if kind == "fp8":  # FBGEMM's default format differs from torch's only where that has NaN
+        found = rows[:, :dim].contiguous().view(torch.float8_e4m3fn).double()
+        return found.where(~found.isnan(), torch.where(rows[:, :dim] < 128, 480.0, -480.0))
     if kind.startswith("fp"):
         return _floats(rows, dim, torch.float16 if kind == "fp16" else torch.float32)
     bits, header = int(kind[3:]), _floats(rows, 2, torch.float16)

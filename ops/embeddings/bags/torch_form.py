@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ops.embeddings.bags.layout import HEADER_BYTES, WEIGHT_BITS
+from ops.embeddings.bags.layout import FP8, HEADER_BYTES, WEIGHT_BITS
+from ops.embeddings.bags.rows import float8_sizes
 from ops.embeddings.quantize import torch_form
 
 
@@ -28,7 +29,10 @@ def pooled(
         own, bits = slice(*bounds[number : number + 2]), WEIGHT_BITS[kind]
         starts = offsets[number * batch : (number + 1) * batch + 1] - own.start
         rows = table.index_select(0, indices[own].clamp(min=0))
-        if bits > 8:
+        if kind == "fp8":
+            sizes = torch.tensor(float8_sizes(*FP8), device=rows.device)
+            sums = _pool(torch.cat([sizes, -sizes])[rows[:, :dim].long()], starts, weights[own])
+        elif bits > 8:
             sums = _pool(
                 _floats(rows, dim, torch.float16 if bits == 16 else torch.float32), starts, weights[own]
             )

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ops.backend.runtime.checks import dense, integer, listed, one_of
-from ops.backend.runtime.graphs import Result, as_one_node
-from ops.backend.runtime.torch_private import TRACED, graph_break
+from ops.backend.runtime.graphs import Result, as_one_node, is_traced
+from ops.backend.runtime.torch_private import graph_break
 from ops.embeddings.merge import transfer
 
 Device: TypeAlias = torch.device | str | int
@@ -33,7 +33,7 @@ def merge_pooled_embeddings(
     if is_dynamo_compiling():
         return _traced(_merge_node, streams, pooled_embeddings, uncat_dim_size, target_device, cat_dim)
     target, cat_dim = _target(target_device), one_of("cat_dim", cat_dim, (0, 1))
-    streams = _checked("pooled_embeddings", pooled_embeddings, streams)
+    streams = _checked("pooled_embeddings", pooled_embeddings, streams, target)
     if not streams:
         raise ValueError("pooled_embeddings must not be empty")
     uncat_dim_size, dtype = integer("uncat_dim_size", uncat_dim_size, 0), pooled_embeddings[0].dtype
@@ -45,9 +45,12 @@ def merge_pooled_embeddings(
                 f"pooled_embeddings[{number}] has shape {list(part.shape)}, but must be a matrix with "
                 f"uncat_dim_size={uncat_dim_size} {'rows' if cat_dim else 'columns'}"
             )
-    if not any(streams) and all(part.device == target for part in pooled_embeddings):
-        return torch.cat(tuple(pooled_embeddings), cat_dim)
-    if type(pooled_embeddings[0]) in TRACED:
+    if all(part.device == target for part in pooled_embeddings):  # one launch, once their streams are done
+        return torch.cat(
+            transfer.moved(pooled_embeddings, target, streams) if any(streams) else list(pooled_embeddings),
+            cat_dim,
+        )
+    if not any(streams) and is_traced(pooled_embeddings[0]):
         return cast(Tensor, torch.ops.opsweep.merge(pooled_embeddings, cat_dim, target))
     return transfer.merged(pooled_embeddings, cat_dim, target, streams)
 
@@ -58,8 +61,8 @@ def all_to_one_device(
     """Brings tensors to `target_device` as `merge_pooled_embeddings` does. Those there are not copied."""
     if is_dynamo_compiling():
         return _traced(_move_node, streams, input_tensors, target_device)
-    target, streams = _target(target_device), _checked("input_tensors", input_tensors, streams)
-    if not (input_tensors and type(input_tensors[0]) in TRACED):
+    streams = _checked("input_tensors", input_tensors, streams, target := _target(target_device))
+    if any(streams) or not (input_tensors and is_traced(input_tensors[0])):
         return transfer.moved(input_tensors, target, streams)
     away = [given for given in input_tensors if given.device != target]
     arrived = iter(torch.ops.opsweep.move(away, target) if away else ())
@@ -81,8 +84,8 @@ def _target(given: Device) -> torch.device:
         device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
     except (RuntimeError, TypeError):
         raise ValueError(f"target_device must be a device, not {given!r}") from None
-    if device.type == "cpu":
-        return torch.device("cpu")
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
     if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
         raise ValueError(
             f"target_device must be the CPU or one of the {torch.cuda.device_count()} GPUs, not {device}"
@@ -90,14 +93,20 @@ def _target(given: Device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _checked(name: str, tensors: Sequence[Tensor], streams: Streams) -> Sequence[torch.cuda.Stream | None]:
+def _checked(
+    name: str, tensors: Sequence[Tensor], streams: Streams, target: torch.device
+) -> Sequence[torch.cuda.Stream | None]:
     if not isinstance(tensors, Sequence):
         raise TypeError(f"{name} must be a list of tensors, not {type(tensors).__name__}")
     streams = [None] * len(tensors) if streams is None else listed("streams", streams)
     if len(streams) != len(tensors):
         raise ValueError(f"streams has {len(streams)} entries for {len(tensors)} tensors")
     for number, (tensor, stream) in enumerate(zip(tensors, streams, strict=True)):
-        if not (dense(f"{name}[{number}]", tensor, None, traceable=True).is_cpu or tensor.is_cuda):
+        if not (
+            dense(f"{name}[{number}]", tensor, None, traceable=True).is_cpu
+            or tensor.is_cuda
+            or target.type == "meta"
+        ):
             raise ValueError(f"{name}[{number}] must be on the CPU or a GPU, not on {tensor.device}")
         if stream is not None and not (
             isinstance(stream, torch.cuda.Stream) and stream.device == tensor.device

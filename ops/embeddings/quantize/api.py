@@ -64,14 +64,14 @@ def _plan_dequantize(
 
 
 def _traced_quantize(tensors: tuple[Tensor], dims: Dims, bits: int) -> Tensor:
-    x, bits = dense("x", tensors[0], DTYPES), one_of("bits", bits, BITS)
+    x, bits = dense("x", tensors[0], DTYPES, traceable=True), one_of("bits", bits, BITS)
     return cast(Tensor, torch.ops.opsweep.quantize(x, dims and _checked(dims), bits))
 
 
 def _traced_dequantize(
     tensors: tuple[Tensor], dims: Dims, bits: int, dtype: torch.dtype, dim: int | None
 ) -> Tensor:
-    packed, bits = dense("packed", tensors[0], (torch.uint8,)), one_of("bits", bits, BITS)
+    packed, bits = dense("packed", tensors[0], (torch.uint8,), traceable=True), one_of("bits", bits, BITS)
     dtype, dim = one_of("dtype", dtype, DTYPES), None if dim is None else integer("dim", dim, 0)
     return cast(Tensor, torch.ops.opsweep.dequantize(packed, dims and _checked(dims), bits, dtype, dim))
 

@@ -1,13 +1,14 @@
-"""Both directions as torch's operators, which `torch.compile` records."""
+"""Both directions as torch's operators, which a trace records."""
 
 import torch
 from torch import Tensor
 
-from ops.backend.runtime.graphs import constants
+from ops.backend.runtime.graphs import constants, operator_kernel
 from ops.embeddings.quantize import api
 
 
 @torch.library.custom_op("opsweep::quantize", mutates_args=())
+@operator_kernel
 def quantize(x: Tensor, dims: list[int] | None, bits: int) -> Tensor:
     return api._quantize((x,), (_ints(dims), bits))
 
@@ -19,6 +20,7 @@ def _(x: Tensor, dims: list[int] | None, bits: int) -> Tensor:
 
 
 @torch.library.custom_op("opsweep::dequantize", mutates_args=())
+@operator_kernel
 def dequantize(
     packed: Tensor, dims: list[int] | None, bits: int, dtype: torch.dtype, dim: int | None
 ) -> Tensor:

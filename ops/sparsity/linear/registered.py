@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ops.backend.runtime.graphs import operator_kernel
 from ops.sparsity.linear.formats import FORMATS, linear
 from ops.sparsity.linear.stored import Stored
 
 
 @torch.library.custom_op("opsweep::sparse_linear", mutates_args=())
+@operator_kernel
 def sparse_linear(
     x: Tensor, bias: Tensor | None, parts: list[Tensor], kind: str, outputs: int, size: int
 ) -> Tensor:
@@ -18,6 +20,7 @@ def sparse_linear(
 
 
 @torch.library.custom_op("opsweep::sparse_weight_to_dense", mutates_args=())
+@operator_kernel
 def _dense(like: Tensor, parts: list[Tensor], kind: str, inputs: int, size: int) -> Tensor:
     return (
         FORMATS[kind]

@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ops.backend.runtime.torch_private import make_wrapper_subclass, torch_function, tree_leaves
+from ops.backend.runtime.torch_private import (
+    make_wrapper_subclass,
+    refuse_as_data_of_others,
+    torch_function,
+    tree_leaves,
+)
 from ops.sparsity.linear import formats
 from ops.sparsity.linear.formats import FORMATS
 from ops.sparsity.linear.stored import Stored, damaged
@@ -116,6 +121,7 @@ class SparseWeight(Tensor):
 
 
 torch.serialization.add_safe_globals([SparseWeight])
+refuse_as_data_of_others().append(SparseWeight)
 
 
 def check_sizes(weight: SparseWeight) -> None:

@@ -179,7 +179,7 @@ def test_the_operators_are_registered_rightly(batch, device):
     assert_registered_rightly(OPERATORS.dequantize, embeddings.quantize_rowwise(x), None, 8, torch.half, None)
     tables, inputs = bags([8, 20], "int4", batch, device=device)
     module = embeddings.TableBatchedEmbeddingBag(*tables)
-    buffers = module.weights, module.bounds_check_warning.fill_(7)
+    buffers = module.weights, module.counts.fill_(7)
     assert_registered_rightly(OPERATORS.look_up, *buffers, list(inputs), module._options.text)
     options = [2, 2], "SAME", None, [1, 1], "NCHW", batch == 5, "relu", [0] * 4
     tensors = convolution_inputs("fused", batch, device)

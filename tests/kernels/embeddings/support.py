@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from ops.embeddings.bags import bench
-from ops.embeddings.bags.layout import WEIGHT_BITS, Table
+from ops.embeddings.bags.layout import Table
 from tests.support import ROOT
 
 GOLDEN = ROOT / "tests" / "support" / "golden" / "embeddings"
@@ -42,7 +42,7 @@ def bags(dims, kinds, batch=3, length=4, rows=20, device="cpu", seed=0):
     random = torch.Generator().manual_seed(seed)
     kinds = [kinds] * len(dims) if isinstance(kinds, str) else kinds
     tables = [
-        bench.draw_table(Table(rows, dim, WEIGHT_BITS[kind]), random).to(device)
+        bench.draw_table(Table.of(rows, dim, kind), random).to(device)
         for dim, kind in zip(dims, kinds, strict=True)
     ]
     indices, offsets = bench.draw_bags(

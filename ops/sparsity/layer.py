@@ -1,0 +1,146 @@
+"""`nn.Linear` with a 2:4 weight, for training."""
+
+import functools
+import itertools
+import warnings
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ops.backend.runtime.checks import one_of
+from ops.backend.runtime.graphs import is_traced
+from ops.backend.runtime.torch_private import version_of
+from ops.sparsity import api, matrix
+from ops.sparsity.gradients import MODES
+from ops.sparsity.layout import ALGORITHMS
+from ops.sparsity.linear import walk
+from ops.sparsity.linear.stored import Unconvertible
+from ops.sparsity.matrix import Matrix
+
+BY_MAGNITUDE = "largest_abs_values_greedy"
+GRADIENTS = ("24dense", "ste")
+
+
+class _Packed(NamedTuple):
+    weight: Tensor
+    stamp: tuple[object, ...]
+    row_sums: Tensor
+    matrix: Matrix
+
+
+class _OptimizerSteps:
+    """A fused optimizer writes to a weight without changing its version."""
+
+    def __init__(self) -> None:
+        self.count, counter = 0, itertools.count(1)
+        register_optimizer_step_post_hook(lambda *_: setattr(self, "count", next(counter)))
+
+
+_steps = functools.cache(_OptimizerSteps)
+
+
+class Sparse24Linear(nn.Linear):
+    """It has `nn.Linear`'s arguments, parameters and state, and multiplies by the largest half of its weight.
+
+    The packed weight is kept until the weight changes. With `gradient="ste"`, pruned weights learn too.
+    """
+
+    gradient = GRADIENTS[0]
+    _packed: _Packed | None = None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        gradient: str = GRADIENTS[0],
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.gradient = one_of("gradient", gradient, GRADIENTS)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, kind = self.weight, input.device.type
+        is_cast = not input.is_meta and torch.is_autocast_enabled(kind)
+        dtype = torch.get_autocast_dtype(kind) if is_cast else weight.dtype
+        # A graph must pack the weight each time that it runs.
+        if is_traced(weight) or not self._can_keep(weight):
+            sparse: Tensor = api.sparsify24(weight.to(dtype), BY_MAGNITUDE, self.gradient)
+        else:
+            sparse = api.recorded(
+                weight, functools.partial(self._pack, weight, dtype), None, MODES[self.gradient]
+            )
+        return functional.linear(input, sparse, self.bias)
+
+    def train(self, mode: bool = True) -> Self:
+        self._packed = None
+        return super().train(mode)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, gradient={self.gradient}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_packed"}
+
+    def _can_keep(self, weight: Tensor) -> bool:
+        is_plain = type(weight) is nn.Parameter and weight.dtype in matrix.DTYPES
+        return is_plain and not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
+
+    def _pack(self, weight: Tensor, dtype: torch.dtype, _: Tensor) -> Matrix:
+        """A write through `.data` leaves no mark, so the sums of the rows are compared as well.
+
+        That makes the host wait for a GPU. So there it is left out between the micro-batches of a step.
+        """
+        packed, values = self._packed, weight.detach()
+        stamp = (
+            version_of(weight),
+            _steps().count,
+            weight.data_ptr(),
+            dtype,
+            torch.is_inference_mode_enabled(),
+        )
+        is_kept = packed is not None and packed.weight is weight and packed.stamp == stamp
+        if (
+            packed
+            and is_kept
+            and weight.is_cuda
+            and self.training
+            and _steps().count
+            and weight.grad is not None
+        ):
+            return packed.matrix
+        row_sums = values.sum(1, dtype=torch.float32)
+        if not (packed and is_kept and torch.equal(row_sums, packed.row_sums)):
+            held = matrix.sparsified(values.to(dtype), ALGORITHMS[BY_MAGNITUDE], self.training)
+            self._packed = packed = _Packed(weight, stamp, row_sums, held)
+        return packed.matrix
+
+
+def swap_sparse24_(
+    model: nn.Module, filter_fn: walk.Filter | None = None, *, gradient: str = GRADIENTS[0]
+) -> nn.Module:
+    """Makes a `Sparse24Linear` of each layer for which `filter_fn(module, name)` holds. Returns the model.
+
+    By default those are the plain linear layers that are not tied to an embedding. Their parameters stay
+    the same objects, so an optimizer keeps working. After an error the model is as it was.
+    """
+    gradient, found = one_of("gradient", gradient, GRADIENTS), walk.matches(model, filter_fn)
+    found = [one for one in found if filter_fn or type(one.module) in (nn.Linear, Sparse24Linear)]
+    for match in found:
+        with walk.naming(match):
+            if type(match.module) not in (nn.Linear, Sparse24Linear):
+                raise Unconvertible(f"it is a {type(match.module).__name__}, not a plain nn.Linear")
+            if (dtype := match.module.weight.dtype) not in matrix.DTYPES:
+                raise Unconvertible(f"its weight is {dtype}, not half, bfloat16 or float")
+    if not found:
+        cause = "filter_fn chose none" if filter_fn else "it has no plain, untied nn.Linear"
+        warnings.warn(f"no layer of this {type(model).__name__} was changed: {cause}", stacklevel=2)
+    for match in found:
+        match.module.__class__ = Sparse24Linear
+        vars(match.module)["gradient"] = gradient
+    return model
