@@ -20,7 +20,7 @@ aten::mm: &linear
     opsweep_int4: {<<: *sparse, description: a 2:4 weight in int4, kwargs: {format: int4}}
 aten::addmm: *linear
 
-aten::_embedding_bag_forward_only:
+aten::_embedding_bag_forward_only: &bags
   scratch: [1, 2, 3]  # only a backward pass would read them
   impls:
     opsweep: {setup: ops.embeddings.bags.aten.converted, skip: ops.embeddings.bags.aten.skip}
@@ -32,3 +32,7 @@ aten::_embedding_bag_forward_only:
       kwargs: {weight_type: int8}
       default: false
     opsweep_int4: {<<: *quantised, description: a table in int4, kwargs: {weight_type: int4}}
+# torch calls this one for any table that could be trained, in inference too.
+aten::_embedding_bag:
+  <<: *bags
+  unless: [aten::_embedding_bag_backward, aten::_embedding_bag_dense_backward]

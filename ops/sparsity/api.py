@@ -7,12 +7,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 from torch.nn import functional
 
 from ops.backend.runtime.checks import dense, one_of, real
 from ops.backend.runtime.graphs import as_one_node
 from ops.backend.runtime.torch_private import TRACED, in_forward_ad
-from ops.sparsity import matrix
+from ops.sparsity import exported, matrix
 from ops.sparsity.gradients import MODES, Backward, Sparsify, accepts_sparse_gradient
 from ops.sparsity.layout import ALGORITHMS, Rule
 from ops.sparsity.tensor import Sparse24Tensor, wrapped
@@ -53,6 +54,10 @@ def sparsify24_like(
     x: Tensor, pattern: Tensor, gradient: str = "24sparse", backend: str = "", out_dense: bool | None = None
 ) -> Tensor:
     """`x` under the mask of `pattern`: a `Sparse24Tensor`, or with `out_dense` a row-major dense tensor."""
+    if is_exporting() and not isinstance(pattern, Sparse24Tensor):
+        return exported.masked(
+            x, exported.kept_by(pattern), MODES[one_of("gradient", gradient, MODES)].factors
+        )
     if not isinstance(pattern, Sparse24Tensor):
         raise ValueError(f"pattern must be a Sparse24Tensor, not {type(pattern).__name__}")
     backward, held = MODES[one_of("gradient", gradient, MODES)], pattern.matrix.pattern
@@ -85,13 +90,16 @@ def _rule(algo: str, backend: str) -> Rule:
 def _sparsify(x: Tensor, rule: Rule, backward: Backward, *step: str) -> Sparse24Tensor:
     if isinstance(x, Sparse24Tensor):
         return x
+    if is_exporting():
+        mask = exported.kept(_rows(x), rule).view(x.shape)
+        return cast(Sparse24Tensor, exported.masked(x, mask, backward.factors))
     both = torch.is_grad_enabled()  # without a backward pass, the transpose is made only if it is asked for
     result = recorded(_rows(x), lambda x: matrix.sparsified(x, rule, both, *step), None, backward)
     return cast(Sparse24Tensor, _shaped_as(x, result))
 
 
 def _fuses(x: Tensor) -> bool:
-    return not x.is_meta and bool(matrix.kernels(x).fuses(x))
+    return not (x.is_meta or is_exporting()) and bool(matrix.kernels(x).fuses(x))
 
 
 def _shaped_as(x: Tensor, rows: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ops.backend.runtime.graphs import as_a_view_of
 from ops.backend.runtime.torch_private import TO_COPY, UNSAFE_VIEW
 from ops.sparsity import matrix
 from ops.sparsity.matrix import Matrix
@@ -157,7 +158,12 @@ def _view(tensor: Sparse24Tensor, shape: Sequence[int]) -> Sparse24Tensor:
         raise NotImplementedError(
             f"a Sparse24Tensor cannot take the shape {list(shape)}: call .to_dense() first"
         )
-    return Sparse24Tensor(tensor.matrix, size)
+    return _alias(tensor, tensor.matrix, size)
+
+
+def _alias(base: Sparse24Tensor, held: Matrix, shape: Sequence[int] = ()) -> Sparse24Tensor:
+    with as_a_view_of(base):
+        return Sparse24Tensor(held, shape)
 
 
 def _transpose(tensor: Sparse24Tensor, first: int = 0, second: int = 1) -> Sparse24Tensor:
@@ -167,7 +173,7 @@ def _transpose(tensor: Sparse24Tensor, first: int = 0, second: int = 1) -> Spars
         )
     if not (-2 <= first < 2 and -2 <= second < 2):
         raise IndexError(f"a matrix has no dimensions {first} and {second} to exchange")
-    return Sparse24Tensor(tensor.matrix if first % 2 == second % 2 else tensor.matrix.t())
+    return _alias(tensor, tensor.matrix if first % 2 == second % 2 else tensor.matrix.t())
 
 
 def _permute(tensor: Sparse24Tensor, dims: Sequence[int]) -> Sparse24Tensor:
@@ -214,7 +220,7 @@ OPERATORS |= {
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.permute.default: _permute,
-    aten.detach.default: lambda tensor: Sparse24Tensor(tensor.matrix, tensor.shape),
+    aten.detach.default: lambda tensor: _alias(tensor, tensor.matrix, tensor.shape),
     aten.view.default: _view,
     UNSAFE_VIEW: _view,
     aten.clone.default: _copy,

@@ -37,7 +37,11 @@ class CapturedFolder:
         """Writes it with all that the library may offer. Gives a case for each of its own."""
         operator.op = next(name for name in self._names(operator) if name.lower() not in self._taken)
         self._taken.add(operator.op.lower())
-        operator.alternatives = self._alternatives.get(operator.callee.title, {})
+        keys = dict(self._alternatives.get(operator.callee.title, {}))
+        ruled_out_by = set(keys.pop("unless", ())).intersection(
+            one.callee.title for one in self._step.operators
+        )
+        operator.alternatives = {} if ruled_out_by else keys
         self.write(operator)
         catalog = Catalog([self.path])
         job = dataclasses.asdict(Job(threads=self._step.threads)) | {"device": self._device}
@@ -112,6 +116,7 @@ class CapturedFolder:
             "dtypes": [self._dtypes[callee.dtype]],
             "switches": step.switches,
             "backward": callee.backward,
+            "autocast": self._dtypes.get(callee.autocast),
             "inplace": [
                 place for place, name in enumerate((*positional, *keywords)) if name in operator.written
             ],

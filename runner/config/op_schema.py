@@ -187,6 +187,7 @@ class ImplKeys(SourceKeys, total=False):
     yardstick: StrictBool
     inplace: _Positions
     scratch: _Positions
+    autocast: Literal["half", "bfloat16"]
     probes: StrictBool
     random: StrictBool
     formats: Annotated[tuple[Annotated[str, BeforeValidator(_class_name)], ...], _Listed]

@@ -157,7 +157,11 @@ def _reference(level: Config) -> Call | None:
 
 
 def _passing(level: Config) -> Config:
-    return {"keywords": level["keywords"], "scratch": level.get("scratch", ())}
+    return {
+        "keywords": level["keywords"],
+        "scratch": level.get("scratch", ()),
+        "autocast": level.get("autocast"),
+    }
 
 
 def _call(level: Config, at: str, file: Path, catalog: Catalog) -> Call:

@@ -123,6 +123,7 @@ class Call:
     source: Source | None = None  # `function` then builds it
     keywords: tuple[str, ...] = ()  # the names by which it takes the last arguments
     scratch: tuple[int, ...] = ()  # the positions of outputs that are no part of its result
+    autocast: str | None = None  # torch's name of the dtype
 
     @property
     def origin(self) -> str:

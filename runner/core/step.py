@@ -6,7 +6,7 @@ from typing import Any
 
 # Within a captured folder: the tensors that were asked for, and the objects that cannot be imported.
 DATA, PICKLED = "data", "pickled"
-MODULE_FIELD, AUTOCAST_FIELD = "module", "autocast"
+MODULE_FIELD = "module"
 # On the CPU, a call this short is mostly torch's dispatch.
 SHORT_CALL_US = 20
 # The share of a step that kernels take, below which it is bound by the host.
@@ -37,6 +37,7 @@ class Callee:
     keywords: tuple[str, ...] = ()
     is_module: bool = False
     backward: bool = False
+    autocast: str = ""  # the dtype, for a module that ran under it
     reason: str = ""  # why it cannot be replayed
 
 
@@ -73,6 +74,7 @@ class Step:
     threads: int
     switches: dict[str, Any]
     notes: list[str]
+    is_compiled: bool = False  # in part, when it is not being captured
     hardware: str = ""
     ceilings: dict[str, float] = field(default_factory=dict)
 

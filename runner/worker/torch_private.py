@@ -5,6 +5,7 @@ import functools
 import itertools
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -185,6 +186,15 @@ def every_operator(on_operator: Callable[[Any, Any, Any], Any]) -> AbstractConte
                 return func._op_dk(key.CompositeImplicitAutograd, *args, **kwargs or {})
 
     return Every()
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
+def is_within_compiled() -> bool:
+    """Whether a function from `torch.compile` is on the stack, compiled or not."""
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
 
 
 def is_profiling() -> bool:

@@ -20,7 +20,7 @@ from ops import calibration, depthwise, embeddings, sparsity
 from tests.kernels.embeddings.support import assert_same, normal
 
 FLOAT, BY_MAGNITUDE = torch.float32, "largest_abs_values_greedy"
-pytestmark = pytest.mark.xdist_group("conventions")
+pytestmark = [pytest.mark.xdist_group("conventions"), pytest.mark.filterwarnings("ignore:torch.export falls")]
 
 
 class Call(nn.Module):
@@ -80,6 +80,7 @@ def activation(x, weight):
 def converted(config):
     layer = nn.Linear(128, 64)
     sparsity.prune_blocks_(layer, 0.5, 32)
+    sparsity.apply_fake_sparsity(layer)
     return Use(sparsity.sparsify_(nn.Sequential(layer), config), (matrix(8, 128),), True)
 
 

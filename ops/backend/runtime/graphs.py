@@ -3,6 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import ParamSpec, TypeVar, cast
 
 import torch
@@ -35,6 +36,12 @@ def operator_kernel(function: Callable[Arguments, Result]) -> Callable[Arguments
             _in_operator.reset(token)
 
     return call
+
+
+def as_a_view_of(base: Tensor) -> AbstractContextManager[object]:
+    """For making a subclass's view, which shares its base's version counter, and so its mode."""
+    is_foreign = torch.is_inference_mode_enabled() and not base.is_inference()
+    return torch.inference_mode(False) if is_foreign else nullcontext()
 
 
 def constants(values: Iterable[int]) -> tuple[int, ...]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 from torch.nn import functional
 
-from ops.backend.runtime.torch_private import TO_COPY, count_dispatch_modes, in_forward_ad, is_jit_tracing
+from ops.backend.runtime.graphs import as_a_view_of, is_traced
+from ops.backend.runtime.torch_private import TO_COPY, in_forward_ad
 from ops.sparsity.linear import formats, walk
 from ops.sparsity.linear.formats import FORMATS, QUANTIZED
 from ops.sparsity.linear.registered import sparse_linear
@@ -19,7 +19,7 @@ from ops.sparsity.linear.weight import FUNCTIONS, OPERATORS, SparseWeight, check
 from ops.sparsity.matrix import DTYPES
 
 aten = torch.ops.aten
-_PLAIN = Tensor, torch.nn.Parameter, type(None)
+_PLAIN = Tensor, torch.nn.Parameter, type(None)  # a subclass may have no memory of its own
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -51,7 +51,7 @@ def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor
         return torch.nested.as_nested_tensor([piece.contiguous() for piece in pieces])
     stored, device = weight.stored, input.device
     (outputs, inputs), dtype = stored.shape, stored.dtype
-    if torch.is_autocast_enabled(device.type):  # the weight keeps its dtype
+    if not input.is_meta and torch.is_autocast_enabled(device.type):  # the weight keeps its dtype
         with torch.autocast(device.type, enabled=False):
             result = _product(input.to(dtype), weight, None if bias is None else bias.to(dtype))
         return result.to(torch.get_autocast_dtype(device.type))
@@ -71,7 +71,7 @@ def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor
     recorded = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
     if in_forward_ad() and any(map(_has_tangent, (x, bias))):
         raise NotImplementedError("a converted layer has no forward-mode derivative")
-    if recorded or is_compiling() or not _can_launch(x, bias):
+    if recorded or is_traced(x) or type(x) not in _PLAIN or type(bias) not in _PLAIN:
         result = sparse_linear(x, bias, list(stored.parts), stored.kind, outputs, stored.size)
     else:
         result = formats.linear(x, stored, bias)
@@ -82,18 +82,9 @@ def _has_tangent(tensor: Tensor | None) -> bool:
     return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _can_launch(x: Tensor, bias: Tensor | None) -> bool:
-    """A subclass may have no memory of its own, and a tracer or a mode would not see a kernel's launch."""
-    traced = is_jit_tracing() or count_dispatch_modes()
-    return type(x) in _PLAIN and type(bias) in _PLAIN and not traced
-
-
 def _alias(weight: SparseWeight, flips: bool = False) -> SparseWeight:
-    alias = functools.partial(SparseWeight, weight.stored, is_transposed=weight.is_transposed != flips)
-    if torch.is_inference_mode_enabled() and not weight.is_inference():
-        with torch.inference_mode(False):  # a view shares its base's version counter
-            return alias()
-    return alias()
+    with as_a_view_of(weight):
+        return SparseWeight(weight.stored, is_transposed=weight.is_transposed != flips)
 
 
 def _copy(weight: SparseWeight, dtype: Any = None, device: Any = None, **layout: Any) -> SparseWeight:

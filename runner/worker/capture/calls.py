@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 from torch.profiler import record_function
 
-from runner.core.step import AUTOCAST_FIELD, MODULE_FIELD, Callee
+from runner.core.step import MODULE_FIELD, Callee
 from runner.worker import operators, torch_private
 from runner.worker.arguments import tensor_bytes
 from runner.worker.capture import origins, values
@@ -24,7 +24,7 @@ from runner.worker.capture.values import Describer, Unreplayable
 # Ranges for the profiler: the first is followed by a call's position, and the second is our own work.
 CALL, DESCRIBING = "opsweep#", "opsweep: describing"
 # What a shape file would take for something else than an argument.
-_RESERVED = ("grid", "cases", "count", "profiled_us", MODULE_FIELD, AUTOCAST_FIELD)
+_RESERVED = ("grid", "cases", "count", "profiled_us", MODULE_FIELD)
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class Watcher:
         self._folder, self._wanted, self._describer = folder, tuple(modules), Describer(folder, with_data)
         self._known: dict[Hashable, Described] = {}
         self._origin = functools.cache(functools.partial(origins.of_operator, folder=folder))
-        self._is_paused = False
+        self._with_data, self._is_paused, self.saw_compiled = with_data, False, False
         self.classes: set[str] = set()  # of all the modules that were called
 
     @contextlib.contextmanager
@@ -100,6 +100,7 @@ class Watcher:
             key = operator, (reason := str(error)), _device(args, kwargs)
         if key in self._known:
             return self._known[key], False
+        self.saw_compiled |= torch_private.is_within_compiled()
         found = Described(Callee(operator.name(), _dtype(args), reason=reason), _device(args, kwargs))
         try:
             if not (schema := torch_private.schema(operator)):
@@ -140,7 +141,7 @@ class Watcher:
             self._open = ModuleCall(module, torch_private.next_autograd_number())
 
     def _leave(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        """If the module raised, as a checkpoint makes it, torch leaves the keywords out."""
+        """A checkpoint ends its second forward pass early by raising. torch then gives no keywords."""
         if not (call := self._open) or call.module is not module:
             return
         self._open, call.end_node = None, torch_private.next_autograd_number()
@@ -148,6 +149,8 @@ class Watcher:
             with self._describing():
                 call.described = self._of_module(module, args, *rest)
             self._returned.append(call)
+        else:
+            call.described = next((one.described for one in self._returned if one.module is module), None)
 
     def _of_module(self, module: nn.Module, args: Any, kwargs: dict[str, Any], result: Any) -> Described:
         device = _device([args, list(module.parameters())], kwargs)
@@ -156,7 +159,7 @@ class Watcher:
             type(module).__name__, _dtype([args, kwargs, list(module.parameters())]), is_module=True
         )
         try:
-            saved = origins.pickled(module, self._folder)
+            saved = origins.pickled(module, self._folder, self._with_data)
             names = _unique(
                 [*_argument_names(module, len(args)), *origins.tensor_names(module, saved.tensors)], kwargs
             )
@@ -172,7 +175,7 @@ class Watcher:
             for entry, is_wanted in zip(_entries(list(fields.values())), wanted, strict=True):
                 entry |= {"requires_grad": True} if is_wanted else {}
             fields[MODULE_FIELD] = saved.file
-            fields |= {AUTOCAST_FIELD: str(narrow).removeprefix("torch.")} if narrow else {}
+            callee = dataclasses.replace(callee, autocast=str(narrow or "").removeprefix("torch."))
             origin = origins.of_module(len(saved.tensors), saved.folders)
             callee = dataclasses.replace(
                 callee, **origin._asdict(), positional=tuple(names), keywords=tuple(kwargs)

@@ -1,11 +1,11 @@
 """The Python by which another process reaches a custom operator or a module, with none of its tensors."""
 
-import functools
 import hashlib
 import io
 import pickle
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import FunctionType
@@ -17,10 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from runner.core.errors import describe
-from runner.core.step import AUTOCAST_FIELD, MODULE_FIELD, PICKLED
+from runner.core.step import MODULE_FIELD, PICKLED
 from runner.worker import torch_private
 from runner.worker.capture.values import Unreplayable
 
+# A longer list in a module is taken for data, such as logged values or a vocabulary.
+MOST_SETTINGS = 8
 _HERE = "from runner.worker.capture import origins\n\n"
 
 
@@ -68,9 +70,9 @@ def of_module(tensors: int, folders: tuple[str, ...]) -> Origin:
     return Origin("", f"{_HERE}\ndef setup(case, *args, **kwargs):\n    return {call}\n", folders)
 
 
-def pickled(value: Any, folder: Path) -> Pickled:
+def pickled(value: Any, folder: Path, with_data: bool = False) -> Pickled:
     try:
-        (pickler := _WithoutTensors(stream := io.BytesIO())).dump(value)
+        (pickler := _WithoutTensors(stream := io.BytesIO(), with_data)).dump(value)
     except Unreplayable:
         raise
     except Exception as error:
@@ -97,10 +99,10 @@ def module_call(
 ) -> Callable[[], Any]:
     """The last of `args` are the module's own tensors."""
     args, own = args[: len(args) - tensors], args[len(args) - tensors :]
-    call = functools.partial(unpickled(beside, case.shape[MODULE_FIELD], own), *args, **kwargs)
-    if not (narrow := case.shape.get(AUTOCAST_FIELD)):
-        return lambda: call()  # which plainly takes no arguments
-    return torch.autocast(case.device.type, getattr(torch, narrow))(lambda: call())  # type: ignore[no-any-return]
+    module = unpickled(beside, case.shape[MODULE_FIELD], own)
+    # A rival would stand in `forward`, and so pay for the rest of a module's call as well.
+    forward = module if torch_private.has_forward_hooks(module) else module.forward
+    return lambda: forward(*args, **kwargs)
 
 
 def tensor_names(module: nn.Module, tensors: list[Tensor]) -> list[str]:
@@ -109,15 +111,16 @@ def tensor_names(module: nn.Module, tensors: list[Tensor]) -> list[str]:
 
 
 class _WithoutTensors(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO) -> None:
+    def __init__(self, stream: io.BytesIO, with_data: bool) -> None:
         super().__init__(stream)
+        self._with_data = with_data
         self.tensors: list[Tensor] = []
         self.modules: set[str] = set()
         self._places: dict[int, int] = {}
 
     def persistent_id(self, value: Any) -> int | None:
-        if isinstance(value, np.ndarray):
-            raise Unreplayable("it holds a NumPy array, which would be written out")
+        if not self._with_data and _count_values(value) > MOST_SETTINGS:
+            raise Unreplayable(f"it holds a {type(value).__name__} that may be data, which was not asked for")
         if isinstance(value, type | FunctionType):
             self.modules.add(value.__module__ or "")
         if not isinstance(value, Tensor):
@@ -126,6 +129,14 @@ class _WithoutTensors(cloudpickle.Pickler):  # type: ignore[misc]
             self._places[id(value)] = len(self.tensors)
             self.tensors.append(value)
         return self._places[id(value)]
+
+
+def _count_values(value: Any) -> int:
+    """The distinct numbers and texts of a list, however it nests. An array always counts as data."""
+    if isinstance(value, np.ndarray):
+        return MOST_SETTINGS + 1
+    leaves = torch_private.tree_leaves(list(value)) if isinstance(value, list | set | deque) else ()
+    return len({one for one in leaves if isinstance(one, int | float | str)})
 
 
 def _folders(modules: Iterable[str]) -> tuple[str, ...]:

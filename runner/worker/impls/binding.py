@@ -44,6 +44,8 @@ def bind(call: Call, case: OpCase, args: tuple[Any, ...], backward: Backward | N
         options: dict[str, Any] = {"dynamic": False} | call.compile
         function = torch.compile(function, **options)
     work: Work = functools.partial(function, *given, **keywords)
+    if call.autocast:
+        work = torch.autocast(case.device.type, getattr(torch, call.autocast))(work)
     if call.scratch:
         work = functools.partial(_without, call.scratch, work)
     vars(work)["takes"] = bool(given)
