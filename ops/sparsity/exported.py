@@ -23,7 +23,7 @@ def kept_by(pattern: Tensor) -> Tensor:
 
 
 def masked(x: Tensor, mask: Tensor, factors: tuple[float, float]) -> Tensor:
-    """A dense tensor. Its gradient is scaled by the first factor where pruned, and by the second where kept."""
+    """A dense tensor. The factors scale its gradient where it is pruned, and where it is kept."""
     warnings.warn(
         "torch.export falls back to a masked dense tensor for sparsify24: for sparse products, use sparsify_",
         stacklevel=1,

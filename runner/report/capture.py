@@ -7,6 +7,7 @@ from runner.report import markdown
 from runner.report.grid import Cell, Grid
 from runner.report.text import counted, duration, field_text
 
+OVERSTATED = 1.1
 MOST_SHAPES = 3  # of each operator, on a terminal
 MOST_LETTERS = 44  # of a kernel's name, or of a shape
 
@@ -59,11 +60,19 @@ def remarks(step: Step) -> Iterator[str]:
     yield "could save: the share of the step that a kernel on that roofline would save."
     if step.is_host_bound:
         work = "kernels do real work" if step.device == "cpu" else "the GPU is busy"
-        cure = "torch.compile" + " or CUDA graphs" * (step.device != "cpu")
+        cures = [
+            "a larger batch",
+            *["torch.compile"] * (not step.is_compiled),
+            *["CUDA graphs"] * (step.device != "cpu"),
+        ]
         yield (
             f"The step is bound by the host: {work} for only {step.busy_share:.0%} of it, so no kernel would "
-            f"help much. Try a larger batch, or {cure}."
+            f"help much. Try {' or '.join(cures)}."
         )
+    if step.is_compiled:
+        yield "Code under torch.compile ran uncompiled, both when it was timed and when it was profiled."
+    if step.whole_us > OVERSTATED * step.time_us:
+        yield f"The profiler slows short operators, so these add up to {duration(step.whole_us)}. Shares are of that."
     yield from step.notes
     ops = counted(sum(bool(one.op) for one in step.operators), "op")
     yield f"Captured: {ops}, with {step.captured_share:.1%} of the operators' time."

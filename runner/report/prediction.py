@@ -8,6 +8,8 @@ from runner.report.text import counted, describe_cases, duration, times_as_fast
 from runner.results import prediction
 from runner.results.prediction import CountedCase, Prediction
 
+FAR_APART = 2
+
 
 def parts(rows: list[Row]) -> Iterator[tuple[list[Grid], list[str]]]:
     """The tables of each step, with the sentences that follow them."""
@@ -86,6 +88,13 @@ def _sentences(found: Prediction) -> Iterator[str]:
         yield f"An impl's total counts {baseline} for the shapes at which it has no time."
     if stand_ins := sum(case.is_stand_in for case in found.cases):
         yield f"The profiler's time stands in for {baseline} at {counted(stand_ins, 'shape')}."
+    profiled = sum(case.row["step"]["profiled_us"] for case in found.cases)
+    ratio = sum(case.baseline_us for case in found.cases) / profiled if profiled else 1
+    if not 1 / FAR_APART < ratio < FAR_APART and not found.unlike and found.column == "time_us":
+        yield (
+            f"The replays take {times_as_fast(ratio)} the profiler's time, so a prediction is rough. Either the "
+            "operators are very short, or a shape was edited, or the machine was busy: then capture again."
+        )
     if found.column == "call_us":
         yield "The step is bound by the host, so these are times of calls from Python."
     if whole and found.unlike:

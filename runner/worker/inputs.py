@@ -78,10 +78,15 @@ def _argument(entry: Any, case: OpCase, fresh: bool) -> Any:
             tensor = tensor.double() * FRESH_SCALE
         dtype = dtype if tensor.is_floating_point() or "dtype" in entry else tensor.dtype
         tensor = to_dtype(tensor, dtype).to(device, copy=True)  # a copy can be given a guard zone
-        if "strides" in entry:
-            tensor = tensor.flatten().as_strided(*_layout(entry, case)).detach()
-        elif "size" in entry:
-            tensor = tensor.reshape(_layout(entry, case)[0]).detach()
+        if "size" in entry:
+            size, strides = _layout(entry, case)
+            if tensor.numel() != (needed := extent(size, strides) if strides else math.prod(size)):
+                raise UsageError(
+                    f"{entry['file']} has {tensor.numel():,} values, and its `size` needs {needed:,}"
+                )
+            tensor = (
+                tensor.flatten().as_strided(size, strides) if strides else tensor.reshape(size)
+            ).detach()
     return tensor.requires_grad_(entry.get("requires_grad", False))
 
 

@@ -8,6 +8,7 @@ import torch
 import yaml
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import runner
 from tests.end_to_end.test_gate import repository
@@ -144,10 +145,10 @@ def test_the_command_offers_the_librarys_kernels_and_captures_a_custom_operator(
 
     usual = opsweep(tmp_path, "--config-dir", "it", "sweep=captured", *BRIEFLY, isolate=True).rows
     ran = usual.query("status == 'ok' and impl != 'torch'")
-    assert sorted(ran.op) == ["convolution", "embedding_bag_forward_only"]
+    assert sorted(ran.op) == ["convolution", "embedding_bag"]
     assert list(usual.query("status != 'ok'").reason) == ["it is no depthwise convolution"]
     assert json.loads(usual.query("op == 'captured_models_halve'")["shape"].item())["times"] == 2
-    lossy = "op=addmm,embedding_bag_forward_only", "impl=opsweep_semi,opsweep_int8,opsweep_int4"
+    lossy = "op=addmm,embedding_bag", "impl=opsweep_semi,opsweep_int8,opsweep_int4"
     outcome = opsweep(tmp_path, "--config-dir", "it", "sweep=captured", *lossy, *BRIEFLY)
     outcome.assert_all_ok()
     assert len(outcome.rows) == 5
@@ -181,7 +182,9 @@ def test_a_scripts_own_classes_and_operators_replay_without_the_script(tmp_path)
     done = spawned(tmp_path, command=["script.py"])
     assert "Captured: 2 ops" in done.out, done.err
     (tmp_path / "script.py").unlink()
-    assert "matmul_precision: high" in (tmp_path / "it" / "op" / "Scale.yaml").read_text()
+    written = (tmp_path / "it" / "op" / "Scale.yaml").read_text()
+    assert "matmul_precision: high" in written
+    assert "autocast: bfloat16" in written
     opsweep(tmp_path, "--config-dir", "it", "sweep=captured", *BRIEFLY, isolate=True).assert_all_ok()
 
 
@@ -224,6 +227,28 @@ def test_operators_with_state_scratch_or_lists_replay(tmp_path, device):
     result = captured(step, tmp_path)
     assert set(result.operators.reason) == {""}
     swept(result, "sweep=captured").assert_all_ok()
+
+
+def test_a_checkpoint_a_compiled_function_and_a_modules_own_data_are_accounted_for(tmp_path, capsys):
+    block, gate, x = (
+        nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)),
+        models.Gate(8),
+        torch.randn(1, 6, 8),
+    )
+    gate.logged, compiled = x.tolist(), torch.compile(lambda x: x.tanh())
+    bags = nn.EmbeddingBag(9, 8)
+
+    def step():
+        y = checkpoint(block, gate(x, factor=1), use_reentrant=False)
+        (compiled(y).sum() + bags(torch.arange(6).view(2, 3)).sum()).backward()
+
+    result = captured(step, tmp_path, modules="Sequential,Gate", quiet=False)
+    assert {"Sequential", "Sequential_fwbw"} <= set(result.operators.op)
+    assert "gelu" not in set(result.operators.op)
+    assert list(op_file(result, "embedding_bag")["impls"]) == ["torch"]
+    printed = capsys.readouterr().out
+    assert "ran uncompiled" in printed
+    assert "a list that may be data" in printed
 
 
 def test_gate_works_on_a_captured_folder(tmp_path):

@@ -153,7 +153,7 @@ def test_a_gpus_kernels_go_to_the_calls_that_launched_them():
 )
 def test_a_step_is_called_host_bound_where_kernels_do_little_of_it(device, count, us, is_bound):
     operator = StepOperator(Callee("aten::neg"), [StepCase({}, count, us, bytes=1e6)], op="neg")
-    step = Step([operator], 1000, 0, 9, device, 1, {}, [], "It", {"copy_gb_per_s": 10, "floor_us": 1})
+    step = Step([operator], 1000, 0, 9, device, 1, {}, [], False, "It", {"copy_gb_per_s": 10, "floor_us": 1})
     assert any("bound by the host" in line for line in view.remarks(step)) == is_bound
     if (count, us) == (4, 800):
         assert [cell.text for cell in view.ranking(step).lines[0]] == [
@@ -196,12 +196,13 @@ def test_totals_choices_and_the_step_follow_from_the_counts(report, tmp_path):
     [
         (of_step({"torch": 100, "a": 50}, 1, 4, 200), "a step of 900 µs"),  # no more than it took in the step
         (of_step({"torch": 100, "a": 99}, 1, 4, 400, verdict="tie"), "a step of 1.00 ms"),
+        (of_step({"torch": 10, "a": 5}, 1, 4, 400), "a prediction is rough"),
         (of_step({"a": 50}, 1, 4, 400), "time stands in for torch at 1 shape"),
         (of_step({"torch": 100, "a": 50}, 1, 4, 400, dtype="float"), "the step was captured in half"),
         (of_step({"torch": 100, "a": 50}, 1, 4, 400, hardware="Other"), "captured on Some CPU"),
         (of_step({"torch": 3, "a": 1}, 1, 10, 30, "cuda", "host", call_us=12), "a step of 1.00 ms"),
     ],
-    ids=["capped", "tie", "no baseline", "dtype", "hardware", "host"],
+    ids=["capped", "tie", "disturbed", "no baseline", "dtype", "hardware", "host"],
 )
 def test_a_prediction_claims_no_more_than_the_rows_show(report, tmp_path, rows, sentence):
     assert sentence in printed(report, tmp_path, rows)

@@ -1,6 +1,7 @@
 """Calls a step a few times: to warm it up, to time it, and to profile its operators."""
 
 import bisect
+import contextlib
 import dataclasses
 import os
 import statistics
@@ -21,6 +22,7 @@ from runner.worker.capture.calls import CALL, DESCRIBING, Described, ModuleCall,
 # The step is timed, and then profiled, at least twice and at most so often or so long.
 MOST_TIMED, TIMED_S = 5, 1.0
 MOST_PROFILED, PROFILED_S = 7, 5.0
+MOST_CALLS = 1 + MOST_TIMED + 2 * MOST_PROFILED
 OUTSIDE = "it was launched outside any operator"
 
 
@@ -38,7 +40,7 @@ def record(step: Callable[[], Any], folder: Path, modules: Collection[str], with
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop
     with torch_private.without_compiling():
         step()
-    with torch_private.without_compiling():  # the first call may have imported the compiler
+    with torch_private.without_compiling(), _saying_why_again():  # the step may have imported the compiler
         times, profiles = [_seconds(step) for _ in _turns(MOST_TIMED, TIMED_S)], []
         for _ in _turns(MOST_PROFILED, PROFILED_S):
             profiles.append(_profile(step, watcher))
@@ -62,10 +64,6 @@ def record(step: Callable[[], Any], folder: Path, modules: Collection[str], with
     ]
     if not (operators := [one for one in operators if one.us > 0]):
         raise UsageError("the step ran no operator of torch's; those on threads that it starts are not seen")
-    if torch_private.has_compiled():
-        notes.append(
-            "Code under torch.compile ran uncompiled, both when it was timed and when it was profiled."
-        )
     views_us = sum(
         one for call, one in zip(last.calls, us, strict=True) if not (call.described or _module_of(call))
     )
@@ -81,6 +79,7 @@ def record(step: Callable[[], Any], folder: Path, modules: Collection[str], with
         threads,
         switches.of_kernels(),
         notes,
+        watcher.saw_compiled,
     )
 
 
@@ -116,6 +115,15 @@ def attributed(events: Sequence[Any], count: int) -> tuple[list[float], dict[str
             name = range_of(event)
             us[name] = max(us[name], event.duration_ns() / 1e3)
     return [us[f"{CALL}{place}"] for place in range(count)], dict(outside)
+
+
+@contextlib.contextmanager
+def _saying_why_again() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"The step's first call worked. Capturing calls it up to {MOST_CALLS} times.")
+        raise
 
 
 def _turns(most: int, seconds: float) -> Iterator[int]:

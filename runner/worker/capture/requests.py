@@ -33,9 +33,8 @@ def record(worker: Worker, path: str, folder: Path, modules: Collection[str], wi
             for one in traceback.extract_tb(error.__traceback__)
             if Path(__file__).parents[2] not in Path(one.filename).parents and "importlib" not in one.filename
         ]
-        raise UsageError(
-            f"{path} failed: {describe(error)}\n{''.join(traceback.format_list(theirs))}".rstrip()
-        ) from None
+        lines = [*traceback.format_list(theirs), *getattr(error, "__notes__", ())]
+        raise UsageError(f"{path} failed: {describe(error)}\n{''.join(lines)}".rstrip()) from None
 
 
 def checked(step: Any) -> Any:

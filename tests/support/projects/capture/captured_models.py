@@ -69,7 +69,6 @@ def served(device="cpu"):
     bags, linear = nn.EmbeddingBag(100, 128, mode="sum").to(device), nn.Linear(128, 64).to(device)
     indices, offsets = torch.randint(100, (40,), device=device), torch.tensor([0, 3, 3, 30], device=device)
     images = torch.randn(2, 8, 6, 6).to(device, memory_format=torch.channels_last)
-    bags.requires_grad_(False)
 
     @torch.inference_mode()
     def step():
