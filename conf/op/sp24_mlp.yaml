@@ -10,6 +10,17 @@ baseline: dense
 variants:
   fw: {description: "the forward pass, with autograd recording"}
   fwbw: {description: the forward and backward passes}
+  step:
+    description: four micro-batches through modules, which share a packed weight
+    setup: ops.sparsity.mlp.in_micro_batches
+    impls:
+      dense: {kwargs: {sparse: false}, reference: ops.sparsity.mlp_bench.expected_step}
+      w24:
+        description: Sparse24Linear
+        kwargs: {sparse: true}
+        reference: ops.sparsity.mlp_bench.expected_step
+        metrics: ops.sparsity.mlp_bench.notes
+        skip: ops.backend.case.skip_without_compiler
 impls:
   dense: {call: ops.sparsity.mlp.dense, reference: ops.sparsity.mlp_bench.expected}
   dense_mask:

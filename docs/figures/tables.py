@@ -43,16 +43,24 @@ def embeddings(device: str, rows: Lookup) -> Iterator[Line]:
     for variant, shape in itertools.product(("quantize", "restore"), by_bits):
         work = f"`{variant}`, {shape['bits']} bits, {counted(shape['tables'], 'table')}"
         yield line(work, rows.case("quantize", variant, "half", device, shape))
-    for shape in shapes("tbe", "large"):
-        yield line(
-            f"INT4 bags, D={shape['dims'][0]}", rows.case("tbe", "default", "half", device, shape), False
-        )
+    for shape in shapes("tbe", "large,long"):
+        work = f"INT4 bags, D={shape['dims'][0]}" + ", few and long" * (shape["length"] > 100)
+        yield line(work, rows.case("tbe", "default", "half", device, shape), False)
     for work, variant, wire, sources in (
         ("`p2p_quant`, INT8, one source", "p2p_quant", "int8", 1),
         ("merge of 8 half sources", "p2p", "fp16", 8),
     ):
         [shape] = shapes("merge", "large", "shape.dim=304", f"shape.wire={wire}", f"shape.sources={sources}")
         yield line(work, rows.case("merge", variant, "half", device, shape))
+    if device == "cuda":
+        [shape] = shapes("merge", "default", "shape.dim=160", "shape.wire=fp16", "shape.sources=8")
+        case = rows.case("merge", "p2p", "half", device, shape)
+        calls = {f"`{impl}`": case.time(impl, "call_us") for impl in ("numba", "torch", "fbgemm")}
+        yield (
+            line("merge of 8 sources of 128x1600, by `call_us`", case)
+            | calls
+            | {"Over FBGEMM": case.call_over("fbgemm")}
+        )
 
 
 def copies(rows: Lookup) -> Iterator[Line]:
@@ -147,9 +155,9 @@ def mlps(rows: Lookup) -> Iterator[Line]:
             case = rows.case("sp24_mlp", variant, "half", "cuda", shape)
             line[f"`dense` {variant}"] = case.time("dense")
             line |= {f"`{impl}` {variant}": case.over("dense", impl=impl) for impl in ("act24", "w24")}
-        yield line | {
-            f"`{impl}` fwbw, by `call_us`": case.call_over("dense", impl) for impl in ("act24", "w24")
-        }
+        line |= {f"`{impl}` fwbw, by `call_us`": case.call_over("dense", impl) for impl in ("act24", "w24")}
+        step = rows.case("sp24_mlp", "step", "half", "cuda", shape)
+        yield line | {"`Sparse24Linear` step, by `call_us`": step.call_over("dense", "w24")}
 
 
 def linear_gpu(rows: Lookup) -> Iterator[Line]:
@@ -192,8 +200,8 @@ _training = functools.partial(depthwise_layers, "training", "fwbw", 4)
 _filters = functools.partial(depthwise_layers, "large_filters", "conv", 1)
 
 TABLES: dict[str, Table] = {
-    "calibration_gpu": functools.partial(calibration, "cuda", "default,large"),
-    "calibration_cpu": functools.partial(calibration, "cpu", "default,medium"),
+    "calibration_gpu": functools.partial(calibration, "cuda", "default,medium,large"),
+    "calibration_cpu": functools.partial(calibration, "cpu", "tiny,default,medium"),
     "embeddings_gpu": functools.partial(embeddings, "cuda"),
     "embeddings_cpu": functools.partial(embeddings, "cpu"),
     "depthwise_models": functools.partial(depthwise_models, "cuda", "relu", "half", ("torch", "compiled")),

@@ -3,16 +3,20 @@
 Each returns `y`, and given `upstream` the gradients. One that prunes activations adds which it `kept`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import gelu, linear
 
+from ops.backend.case import Case
 from ops.sparsity.api import sparse24_largest_mask_2d, sparsify24
-from ops.sparsity.layer import BY_MAGNITUDE
+from ops.sparsity.layer import BY_MAGNITUDE, Sparse24Linear
 
 Result = dict[str, Any]
+
+MICRO_BATCHES = 4
 
 
 class Layer(NamedTuple):
@@ -41,9 +45,37 @@ def w24(x: Tensor, first: Layer, second: Layer, upstream: Tensor | None) -> Resu
     return finished(y, x, first, second, upstream)
 
 
+def in_micro_batches(
+    case: Case, x: Tensor, first: Layer, second: Layer, upstream: Tensor, sparse: bool
+) -> Callable[[], Result]:
+    """A step of modules, which adds up the gradients of `x` as each of four micro-batches."""
+    x, share = x.detach().requires_grad_(), upstream / MICRO_BATCHES
+    modules = [(Sparse24Linear if sparse else nn.Linear)(1, 1, False, "meta") for _ in range(2)]
+    for module, layer in zip(modules, (first, second), strict=True):
+        module.weight, module.bias = (one if one is None else nn.Parameter(one.detach()) for one in layer)  # type: ignore[assignment]
+    leaves = _leaves(x, *(Layer(one.weight, one.bias) for one in modules))
+    optimizer = torch.optim.SGD(
+        [torch.zeros(0, requires_grad=True)]
+    )  # whose step has the weights packed again
+
+    def step() -> Result:
+        optimizer.step()
+        for leaf in leaves.values():
+            leaf.grad = None
+        for _ in range(MICRO_BATCHES):
+            (y := modules[1](gelu(modules[0](x)))).backward(share)
+        return {"y": y, **{name: leaf.grad for name, leaf in leaves.items()}}
+
+    return step
+
+
 def finished(y: Tensor, x: Tensor, first: Layer, second: Layer, upstream: Tensor | None) -> Result:
     if upstream is None:
         return {"y": y}
-    named = zip(("x", "w1", "b1", "w2", "b2"), (x, *first, *second), strict=True)
-    leaves = {f"the gradient of {name}": leaf for name, leaf in named if leaf is not None}
+    leaves = _leaves(x, first, second)
     return {"y": y, **dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), upstream), strict=True))}
+
+
+def _leaves(x: Tensor, first: Layer, second: Layer) -> dict[str, Tensor]:
+    named = zip(("x", "w1", "b1", "w2", "b2"), (x, *first, *second), strict=True)
+    return {f"the gradient of {name}": leaf for name, leaf in named if leaf is not None}

@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, linear
 from ops.backend.case import Case, chosen
 from ops.sparsity import api, reference
 from ops.sparsity.layer import BY_MAGNITUDE
-from ops.sparsity.mlp import Layer, Result, finished
+from ops.sparsity.mlp import MICRO_BATCHES, Layer, Result, finished
 from ops.sparsity.product import abilities, why_dense
 from ops.sparsity.tensor import Sparse24Tensor
 
@@ -20,7 +20,7 @@ _SIZES = ("rows", "in_features", "hidden", "out_features")
 
 
 def inputs(case: Case) -> tuple[Tensor, Layer, Layer, Tensor | None]:
-    """The layers are initialised as `nn.Linear`'s are. Only `fwbw` has an upstream gradient."""
+    """The layers are initialised as `nn.Linear`'s are. Only `fw` has no upstream gradient."""
     rows, inner, hidden, outer = (case.shape[name] for name in _SIZES)
     random = torch.Generator(case.device).manual_seed(case.seed)
 
@@ -36,7 +36,7 @@ def inputs(case: Case) -> tuple[Tensor, Layer, Layer, Tensor | None]:
         return Layer(weight, bias if chosen(case, "bias", (False, True)) else None)
 
     x = empty(rows, inner).normal_(generator=random).requires_grad_()
-    upstream = empty(rows, outer).normal_(generator=random) if case.variant == "fwbw" else None
+    upstream = empty(rows, outer).normal_(generator=random) if case.variant != "fw" else None
     return x, layer(hidden, inner), layer(outer, hidden), upstream
 
 
@@ -70,6 +70,10 @@ def expected(
 
 def expected_w24(*args: Any) -> Result:
     return expected(*args, prune="weights")
+
+
+def expected_step(*args: Any, sparse: bool) -> Result:
+    return expected(*args, prune="weights" * sparse)
 
 
 def expected_act24(*args: Any) -> Result:
@@ -107,7 +111,7 @@ def check(got: Result, want: Result, args: tuple[Any, ...]) -> str | dict[str, f
 def flops(case: Case) -> int:
     """Those of the dense model, for every impl."""
     rows, inner, hidden, outer = (int(case.shape[name]) for name in _SIZES)
-    return 2 * rows * hidden * (inner + outer) * (3 if case.variant == "fwbw" else 1)
+    return 2 * rows * hidden * (inner + outer) * {"fw": 1, "fwbw": 3, "step": 3 * MICRO_BATCHES}[case.variant]
 
 
 def notes(case: Case) -> dict[str, list[str]]:

@@ -72,7 +72,7 @@ def remarks(step: Step) -> Iterator[str]:
     if step.is_compiled:
         yield "Code under torch.compile ran uncompiled, both when it was timed and when it was profiled."
     if step.whole_us > OVERSTATED * step.time_us:
-        yield f"The profiler slows short operators, so these add up to {duration(step.whole_us)}. Shares are of that."
+        yield f"Under the profiler the operators took {duration(step.whole_us)}, and shares are of that."
     yield from step.notes
     ops = counted(sum(bool(one.op) for one in step.operators), "op")
     yield f"Captured: {ops}, with {step.captured_share:.1%} of the operators' time."

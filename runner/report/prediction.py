@@ -92,8 +92,8 @@ def _sentences(found: Prediction) -> Iterator[str]:
     ratio = sum(case.baseline_us for case in found.cases) / profiled if profiled else 1
     if not 1 / FAR_APART < ratio < FAR_APART and not found.unlike and found.column == "time_us":
         yield (
-            f"The replays take {times_as_fast(ratio)} the profiler's time, so a prediction is rough. Either the "
-            "operators are very short, or a shape was edited, or the machine was busy: then capture again."
+            f"The replays take {times_as_fast(ratio)} the profiler's time, so a prediction is rough. "
+            "The operators may be very short, or a shape edited. If the machine was busy, capture again."
         )
     if found.column == "call_us":
         yield "The step is bound by the host, so these are times of calls from Python."

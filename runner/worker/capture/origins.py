@@ -100,7 +100,9 @@ def module_call(
     """The last of `args` are the module's own tensors."""
     args, own = args[: len(args) - tensors], args[len(args) - tensors :]
     module = unpickled(beside, case.shape[MODULE_FIELD], own)
-    # A rival would stand in `forward`, and so pay for the rest of a module's call as well.
+    # A rival would stand in `forward`. It too would pay for the module's call, and to look its parameters up.
+    for part in module.modules():
+        vars(part).update(part.named_parameters(recurse=False))
     forward = module if torch_private.has_forward_hooks(module) else module.forward
     return lambda: forward(*args, **kwargs)
 
