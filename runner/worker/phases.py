@@ -79,7 +79,8 @@ def check_on_probes(m: Measurement) -> None:
     m.arguments = declared
     declared.put_back()
     for trial in m.each():
-        if trial.impl.probes and remembers_its_inputs(m, trial):
+        # A saved graph notices the writes, whether or not its impl was probed.
+        if (trial.impl.probes and remembers_its_inputs(m, trial)) or m.case.backward == "only":
             with m.step(StepKind.IMPL, trial.index, slow=True):
                 trial.call = None
                 trial.call = bind_for_timing(m, trial)

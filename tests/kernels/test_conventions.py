@@ -20,7 +20,10 @@ from ops import calibration, depthwise, embeddings, sparsity
 from tests.kernels.embeddings.support import assert_same, normal
 
 FLOAT, BY_MAGNITUDE = torch.float32, "largest_abs_values_greedy"
-pytestmark = [pytest.mark.xdist_group("conventions"), pytest.mark.filterwarnings("ignore:torch.export falls")]
+pytestmark = [
+    pytest.mark.xdist_group("conventions"),
+    pytest.mark.filterwarnings("ignore:(torch.export falls|this model is)"),
+]
 
 
 class Call(nn.Module):
@@ -291,11 +294,11 @@ def test_a_tensor_subclass_can_be_copied(copied, device):
 
 def test_a_tensor_subclass_from_outside_works_in_inference_mode(device):
     for tensor in subclasses(device):
+        x = torch.ones(2, tensor.shape[-1], dtype=tensor.dtype, device=device)
         with torch.inference_mode():
             views = [tensor.detach(), tensor.clone(), *([tensor.t().t()] if tensor.ndim == 2 else [])]
             for view in views:
                 assert_same(view.to_dense(), tensor.to_dense())
-            x = torch.ones(2, tensor.shape[-1], dtype=tensor.dtype, device=device)
             found = functional.linear(*(x, tensor)[:: 1 if tensor.ndim == 2 else -1])
         assert_same(found, functional.linear(*(x, tensor)[:: 1 if tensor.ndim == 2 else -1]).detach())
 

@@ -21,7 +21,6 @@ _WARNING = (
     "{} call of a TableBatchedEmbeddingBag had indices or offsets out of bounds. They were repaired, and "
     "a bad index read row 0. Its bounds_check_total counts them, and bounds_check='fatal' names the first."
 )
-_CALLER = 6  # frames up, past the plan, the module's forward and torch's two
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which is quick
@@ -170,7 +169,7 @@ def _plan(tensors: tuple[Tensor, ...], options: Options) -> CallPlan[Tensor]:
             warn(
                 _WARNING.format("This" if device.type == "cpu" else "A recent"),
                 RuntimeWarning,
-                stacklevel=_CALLER,
+                stacklevel=1,
             )
         if kinds > 1:  # each index has its row in one of the parts, and zeros in the others
             output = output.view(rows, kinds, width // kinds).sum(1, dtype=output.dtype)

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from ops.backend.runtime.checks import kernels_for
 from tests.kernels.calibration.support import PUBLIC, arguments
 
 
@@ -12,7 +13,7 @@ from tests.kernels.calibration.support import PUBLIC, arguments
         ("plain", "logit", lambda t: t.long(), TypeError),
         ("plain", "logit", lambda t: t.tolist(), TypeError),
         ("plain", "logit", lambda t: t.to_sparse(), TypeError),
-        ("plain", "logit", lambda t: t.requires_grad_(), ValueError),
+        ("plain", "bin_num_positives", lambda t: t.requires_grad_(), ValueError),
         ("plain", "bin_num_examples", lambda t: t.float(), TypeError),
         ("plain", "bin_num_examples", lambda t: t[:0], ValueError),
         ("plain", "bin_num_examples", lambda t: t.to("meta"), ValueError),
@@ -42,17 +43,15 @@ def test_a_wrong_argument_is_named(variant, name, spoil, error):
         PUBLIC[variant](**named | {name: spoil(named[name])})
 
 
-def test_a_logit_that_requires_a_gradient_is_fine_where_none_is_recorded():
+def test_a_logit_that_requires_a_gradient_gets_one_only_where_it_is_recorded():
     named = arguments("plain")
     expected = PUBLIC["plain"](**named)
     named["logit"].requires_grad_()
     with torch.no_grad():
         torch.testing.assert_close(PUBLIC["plain"](**named), expected)
-    with pytest.raises(ValueError, match="gradient"):
-        PUBLIC["plain"](**named)
+    assert PUBLIC["plain"](**named)[0].requires_grad
 
 
 def test_another_kind_of_device_is_refused():
-    table = torch.zeros(4, dtype=torch.float64, device="meta")
-    with pytest.raises(ValueError, match="not on meta"):
-        PUBLIC["plain"](table, table, table, 1.0)
+    with pytest.raises(ValueError, match="not on mps"):
+        kernels_for("ops.calibration", torch.device("mps"))

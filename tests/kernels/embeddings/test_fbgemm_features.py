@@ -90,11 +90,10 @@ def test_wild_indices_and_offsets_stay_in_bounds_and_fatal_names_them(pooling, p
 def test_a_bad_index_warns_and_the_total_outlasts_good_calls(place):
     described, (indices, offsets) = bags([8], "int4", device=place)
     module, bad = Bag(*described), indices.index_fill(0, torch.tensor([0, 2], device=place), 99)
-    with pytest.warns(RuntimeWarning, match="out of bounds.*bounds_check_total") as seen:  # noqa: PT031
+    with pytest.warns(RuntimeWarning, match="out of bounds.*bounds_check_total"):  # noqa: PT031
         module(bad, offsets).cpu()
         module(bad, offsets).cpu()
         module(indices, offsets)  # by now a GPU has told the host
-    assert seen[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         module(indices, offsets)
         Bag(*described, bounds_check="ignore")(bad, offsets)

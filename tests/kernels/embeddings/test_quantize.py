@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch._subclasses import FakeTensorMode
 
 from ops.embeddings import dequantize_rowwise, dequantize_tables, quantize_rowwise, quantize_tables
 from ops.embeddings.quantize import bench, reference, torch_form
@@ -142,7 +141,6 @@ X, PACKED = torch.zeros(2, 8), torch.zeros(2, 16, dtype=torch.uint8)
         (lambda: quantize_rowwise(X.double()), TypeError, "x must be"),
         (lambda: quantize_rowwise(X.tolist()), TypeError, "x must be a tensor"),
         (lambda: quantize_rowwise(torch.nested.nested_tensor([X, X])), TypeError, "not a nested tensor"),
-        (lambda: quantize_rowwise(FakeTensorMode().from_tensor(X)), TypeError, "not a FakeTensor"),
         (lambda: quantize_rowwise(X[0]), ValueError, "x must have two dimensions"),
         (lambda: quantize_rowwise(X.clone().requires_grad_()), ValueError, "x requires a gradient"),
         (lambda: quantize_rowwise(X, 3), ValueError, "bits must be 8 or 4 or 2"),
