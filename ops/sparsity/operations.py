@@ -81,7 +81,7 @@ def _pointwise(operator: Any, *args: Any, **kwargs: Any) -> Sparse24Tensor:
             return cast(Tensor, operator(*given, **kwargs, grad_input=out["out"]))
         return cast(Tensor, operator(*given, **kwargs, **out))
 
-    return Sparse24Tensor(matrix.mapped(of_values, matrices), first.shape)
+    return Sparse24Tensor(matrix.mapped(of_values, matrices), shape=first.shape)
 
 
 def _activation_backward(operator: Any, gradient: Tensor, x: Tensor, **kwargs: Any) -> Tensor:
@@ -163,7 +163,7 @@ def _view(tensor: Sparse24Tensor, shape: Sequence[int]) -> Sparse24Tensor:
 
 def _alias(base: Sparse24Tensor, held: Matrix, shape: Sequence[int] = ()) -> Sparse24Tensor:
     with as_a_view_of(base):
-        return Sparse24Tensor(held, shape)
+        return Sparse24Tensor(held, shape=shape)
 
 
 def _transpose(tensor: Sparse24Tensor, first: int = 0, second: int = 1) -> Sparse24Tensor:
@@ -198,7 +198,9 @@ def _copy(tensor: Sparse24Tensor, dtype: Any = None, device: Any = None, **layou
         return Sparse24Tensor(
             Matrix(pattern, [form.to(device, copy=True) for form in held.forms]), tensor.shape
         )
-    return Sparse24Tensor(matrix.under(pattern, held.dense().to(device, dtype), both=True), tensor.shape)
+    return Sparse24Tensor(
+        matrix.under(pattern, held.dense().to(device, dtype), both=True), shape=tensor.shape
+    )
 
 
 FUNCTIONS |= {

@@ -39,7 +39,7 @@ class Sparse24Tensor(Tensor):
     matrix: Matrix
 
     @staticmethod
-    def __new__(cls, held: Matrix, shape: Sequence[int] = ()) -> "Sparse24Tensor":
+    def __new__(cls, held: Matrix, *, shape: Sequence[int] = ()) -> "Sparse24Tensor":
         rows, cols = held.shape
         strides = None if len(shape) not in (0, 2) else (1, rows) if held.pattern.flipped else (cols, 1)
         tensor: Sparse24Tensor = make_wrapper_subclass(
@@ -48,7 +48,7 @@ class Sparse24Tensor(Tensor):
         tensor.matrix = held
         return tensor
 
-    def __init__(self, held: Matrix, shape: Sequence[int] = ()) -> None:
+    def __init__(self, held: Matrix, *, shape: Sequence[int] = ()) -> None:
         pass
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -79,7 +79,7 @@ class Sparse24Tensor(Tensor):
     ) -> "Sparse24Tensor":
         (masks, *forms), sides = parts.values(), (math.prod(shape[:-1]), shape[-1])
         rows, cols = sides[::-1] if rest[1] else sides
-        return Sparse24Tensor(Matrix(Pattern(masks, rows, cols, *rest), forms), shape)
+        return Sparse24Tensor(Matrix(Pattern(masks, rows, cols, *rest), forms), shape=shape)
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """A graph that returns this tensor expects a dense gradient, which torch asks for its parts."""
@@ -120,7 +120,7 @@ def _rebuilt(
     held = Matrix(Pattern(*pattern), forms)
     if not has_right_parts(held) or (math.prod(shape[:-1]), shape[-1]) != held.shape:
         raise ValueError("the stored Sparse24Tensor is damaged: its parts do not fit its shape")
-    tensor = Sparse24Tensor(held, shape)
+    tensor = Sparse24Tensor(held, shape=shape)
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 

@@ -210,14 +210,15 @@ def test_what_cannot_be_replayed_is_listed_with_its_share_and_reason(tmp_path, c
 
 
 def test_operators_with_state_scratch_or_lists_replay(tmp_path, device):
-    model = nn.Sequential(nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten(2), nn.LSTM(4, 4)).to(device)
+    model = nn.Sequential(nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten(2)).to(device)
+    recurrent = nn.LSTM(4, 4, device=device)
     x, optimizer = (
         torch.randn(3, 4, 4, 4, device=device),
         torch.optim.SGD(model.parameters(), 0.1, foreach=True),
     )
 
     def step():
-        y = model(x)[0]
+        recurrent(y := model(x))  # which returns a workspace
         best = y.topk(2).indices
         (
             y.gather(-1, best).sum() + y[y > 0].sum() + functional.one_hot(best, 4).bfloat16().mul(2).sum()

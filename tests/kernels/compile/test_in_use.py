@@ -46,7 +46,7 @@ IMAGE, FILTER = normal(1, 4, 8, 8), normal(4, 1, 3, 3)
 TABLES, (INDICES, OFFSETS) = bags([8, 20], "int4")
 BAGS, RECORDED = embeddings.TableBatchedEmbeddingBag(*TABLES), X.clone().requires_grad_()
 MISTAKES = {
-    "logit requires a gradient": lambda: calibration.histogram_binning_calibration(RECORDED, TABLE, TABLE, 1),
+    "x requires a gradient": lambda: embeddings.quantize_rowwise(RECORDED),
     "bin_num_examples must be a tensor": lambda: calibration.histogram_binning_calibration(X, None, TABLE, 1),
     "bin_num_positives has 3": lambda: calibration.histogram_binning_calibration(X, TABLE, TABLE[1:], 1),
     "positive_weight must be a num": lambda: calibration.histogram_binning_calibration(X, TABLE, TABLE, "1"),

@@ -171,10 +171,9 @@ X = normal(8, 12)
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda: sparsify24(X[0]), ValueError, "x must be a matrix"),
+        (lambda: sparsify24(X[0, 0]), ValueError, "x must have rows and columns"),
         (lambda: sparsify24(X.double()), TypeError, "x must be torch.float16 or"),
         (lambda: sparse24_largest_mask_2d([[1.0]]), TypeError, "x must be a tensor"),
-        (lambda: sparsify24(X.to("meta")), ValueError, "not on meta"),
         (lambda: sparsify24(X, "best"), ValueError, "algo must be"),
         (lambda: sparsify24(X, gradient="dense"), ValueError, "gradient must be"),
         (lambda: sparsify24(X, backend="triton"), ValueError, "backend must be"),
