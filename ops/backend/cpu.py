@@ -55,9 +55,15 @@ class Kernel:
 
     def on_one_thread(self, *last: float) -> Callable[..., None]:
         """A function of the other fields. These are packed only once, which a tiny call notices."""
-        pack, run = struct.Struct(self._codes[: -len(last)]).pack, self._run
-        rest = struct.pack(self._codes[-len(last) :], *last)
-        return lambda *fields: run(pack(*fields) + rest, 0, 1)
+        pack, rest = (
+            struct.Struct(self._codes[: -len(last)]).pack,
+            struct.pack(self._codes[-len(last) :], *last),
+        )
+        # It keeps the GIL, and converts no argument.
+        run = ctypes.PYFUNCTYPE(None)(self._address)
+        run.argtypes = None  # type: ignore[assignment]
+        part, parts = ctypes.c_int64.from_param(0), ctypes.c_int64.from_param(1)
+        return lambda *fields: run(pack(*fields) + rest, part, parts)
 
     def __call__(self, parts: int, *fields: float) -> None:
         block = self._pack(*fields)
@@ -74,12 +80,7 @@ def kernel(builder: Callable[..., Definition]) -> Callable[..., Kernel]:
 
 def count_parts(work: int, grain: int) -> int:
     """How many of torch's threads to use, so that each has at least `grain` of `work`."""
-    return min(torch.get_num_threads(), work // grain) if is_shared(work, grain) else 1
-
-
-def is_shared(work: int, grain: int) -> bool:
-    """Whether it would be, if there were several threads."""
-    return work >= 2 * grain
+    return 1 if work < 2 * grain else min(torch.get_num_threads(), work // grain)
 
 
 @functools.cache

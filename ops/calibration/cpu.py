@@ -31,6 +31,8 @@ BATCH = 512
 GRAIN = 8192
 # Working out every bin's rate first pays with this many logits for each table entry.
 LOGITS_PER_RATE = 2
+# Comparing with so few boundaries, all in vectors, is quicker than searching them.
+FEW_EDGES = 16
 
 
 class Scratch(NamedTuple):
@@ -47,12 +49,12 @@ _NO_SCRATCH = Scratch(0, 0, 0, 0, 0)
 
 def launcher(form: Form, device: torch.device, settings: Settings, count: int) -> Callable[..., None]:
     """Returns a function of the fields of `Problem` up to `num_values`."""
+    if count <= BATCH:  # preparing anything would take longer than the work
+        return _calibrate(*form).on_one_thread(count, *settings, *_NO_SCRATCH)
     num_bins, entries = settings[1], (settings[0] + 1) * settings[1]
     num_rates = entries if count >= LOGITS_PER_RATE * entries else 0
     # With few logits, building a guide would cost more than the steps that it saves.
     cells = min(count, 2 * num_bins) if form[0] == "generic" and 8 * count >= num_bins else 0
-    if not (num_rates or cells or cpu.is_shared(count, GRAIN)):
-        return _calibrate(*form).on_one_thread(count, *settings, *_NO_SCRATCH)
     return lambda *fields: _launch(form, Problem._make((*fields, count, *settings)), num_rates, cells)
 
 
@@ -189,6 +191,12 @@ def _search(task: Problem, scratch: Scratch, p: Pointer, ids: Pointer, size: int
     else:
         for i in range(size):
             ids[i] = 0
+        if edges <= FEW_EDGES:
+            for edge in range(edges):
+                value = task.boundaries[edge]
+                for i in range(size):
+                    ids[i] += value < p[i]
+            candidates = 0
 
     while candidates:
         stride = (candidates + 1) >> 1

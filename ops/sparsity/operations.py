@@ -196,7 +196,7 @@ def _copy(tensor: Sparse24Tensor, dtype: Any = None, device: Any = None, **layou
     pattern = held.pattern._replace(masks=held.pattern.masks.to(device))
     if dtype == held.dtype:
         return Sparse24Tensor(
-            Matrix(pattern, [form.to(device, copy=True) for form in held.forms]), tensor.shape
+            Matrix(pattern, [form.to(device, copy=True) for form in held.forms]), shape=tensor.shape
         )
     return Sparse24Tensor(
         matrix.under(pattern, held.dense().to(device, dtype), both=True), shape=tensor.shape

@@ -17,7 +17,9 @@ from ops.backend.runtime.graphs import is_traced
 from ops.backend.runtime.torch_private import (
     EMPTY_STRIDED,
     Allocator,
+    count_dispatch_modes,
     current_gpu,
+    is_jit_tracing,
     tensor_guard,
 )
 
@@ -62,12 +64,14 @@ def planned(
         except (AttributeError, TypeError):  # not a tensor, or not a scalar: `make` will say which
             make(tensors, *scalars)
             raise
-        if traced and is_traced(tensors[0]):
-            return traced(tensors, *scalars)
+        if count_dispatch_modes() or is_jit_tracing():  # the guards turn away the rest of what is traced
+            kinds = () if traced and is_traced(tensors[0]) else kinds
         for count, fits, gpu, plan in kinds:
             if count == len(tensors) and fits(*tensors):
                 return plan(*tensors) if gpu < 0 or gpu == current_gpu() else _on_its_device(plan, tensors)
 
+        if traced and is_traced(tensors[0]):
+            return traced(tensors, *scalars)
         plan = make(tensors, *scalars)
         if any(tensor.is_neg() for tensor in tensors):
             return call(tuple(tensor.resolve_neg() for tensor in tensors), scalars)
