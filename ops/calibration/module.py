@@ -1,5 +1,6 @@
 """A module that fills its own tables from logits and labels."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ class HistogramBinningCalibration(HookedModule):
 
     def __init__(
         self,
-        bins: int | Tensor = 100,
+        bins: int | Sequence[float] | Tensor = 100,
         num_segments: int = 0,
         positive_weight: float = 1.0,
         bin_ctr_in_use_after: int = 0,
@@ -39,6 +40,7 @@ class HistogramBinningCalibration(HookedModule):
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
+        bins = torch.tensor(bins, dtype=torch.float64) if isinstance(bins, Sequence) else bins
         edges = bins.detach().to(device, torch.float64, copy=True) if isinstance(bins, Tensor) else None
         if edges is not None and (edges.ndim != 1 or not (edges.is_meta or (edges.diff() >= 0).all())):
             raise ValueError("bins must be a number, or a vector of edges that ascend")
@@ -146,6 +148,8 @@ def _examples(logit: Tensor, label: Tensor, weight: Tensor | None) -> tuple[Tens
     def flat(name: str, given: Tensor) -> Tensor:
         if dense(name, given, None, logit.device).numel() != logit.numel():
             raise ValueError(f"{name} has {given.numel()} entries for {logit.numel()} logits")
+        if len(sides := {given.squeeze().shape, logit.squeeze().shape}) > 1 and min(map(len, sides)) > 1:
+            raise ValueError(f"{name} has the shape {list(given.shape)}, and logit {list(logit.shape)}")
         return given.flatten().double()
 
     labels = flat("label", label)

@@ -2,7 +2,7 @@
 
 from ops.sparsity import operations, registered  # noqa: F401
 from ops.sparsity.api import sparse24_largest_mask_2d, sparsify24, sparsify24_like, sparsify24_ste
-from ops.sparsity.layer import Sparse24Linear, swap_sparse24_
+from ops.sparsity.layer import Sparse24Linear, swap_sparse24_, unswap_sparse24_
 from ops.sparsity.linear import huggingface  # noqa: F401
 from ops.sparsity.linear.api import apply_fake_sparsity, prune_blocks_, register_sparsify_handler, sparsify_
 from ops.sparsity.linear.configs import (
@@ -40,4 +40,5 @@ __all__ = [
     "sparsify_",
     "summary",
     "swap_sparse24_",
+    "unswap_sparse24_",
 ]

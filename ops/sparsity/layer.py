@@ -17,6 +17,7 @@ from ops.sparsity import api, matrix
 from ops.sparsity.gradients import MODES
 from ops.sparsity.layout import ALGORITHMS
 from ops.sparsity.linear import walk
+from ops.sparsity.linear.operations import on_nested_rows
 from ops.sparsity.linear.stored import Unconvertible
 from ops.sparsity.matrix import Matrix
 
@@ -27,7 +28,7 @@ GRADIENTS = ("24dense", "ste")
 class _Packed(NamedTuple):
     weight: Tensor
     stamp: tuple[object, ...]
-    row_sums: Tensor
+    copy: Tensor | None
     matrix: Matrix
 
 
@@ -63,8 +64,11 @@ class Sparse24Linear(nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.gradient = one_of("gradient", gradient, GRADIENTS)
+        self._hook = self.register_forward_pre_hook(_must_be_called)
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested and input.layout is torch.strided:
+            return on_nested_rows(self.forward, input)
         weight, kind = self.weight, input.device.type
         is_cast = not input.is_meta and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if is_cast else weight.dtype
@@ -92,33 +96,24 @@ class Sparse24Linear(nn.Linear):
         return is_plain and not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
 
     def _pack(self, weight: Tensor, dtype: torch.dtype, _: Tensor) -> Matrix:
-        """A write through `.data` leaves no mark, so the sums of the rows are compared as well.
+        """A write through `.data` leaves no mark, so the weight is also compared with a copy.
 
-        That makes the host wait for a GPU. So there it is left out between the micro-batches of a step.
+        That would make the host wait for a GPU. So there, once an optimizer is at work, the packed weight
+        serves only the micro-batches that add to one gradient.
         """
-        packed, values = self._packed, weight.detach()
-        stamp = (
-            version_of(weight),
-            _steps().count,
-            weight.data_ptr(),
-            dtype,
-            torch.is_inference_mode_enabled(),
-        )
-        is_kept = packed is not None and packed.weight is weight and packed.stamp == stamp
-        if (
-            packed
-            and is_kept
-            and weight.is_cuda
-            and self.training
-            and _steps().count
-            and weight.grad is not None
-        ):
-            return packed.matrix
-        row_sums = values.sum(1, dtype=torch.float32)
-        if not (packed and is_kept and torch.equal(row_sums, packed.row_sums)):
-            held = matrix.sparsified(values.to(dtype), ALGORITHMS[BY_MAGNITUDE], self.training)
-            self._packed = packed = _Packed(weight, stamp, row_sums, held)
-        return packed.matrix
+        packed, values, steps = self._packed, weight.detach(), _steps().count
+        stamp = version_of(weight), steps, weight.data_ptr(), dtype, torch.is_inference_mode_enabled()
+        if packed and packed.weight is weight and packed.stamp == stamp:
+            is_accumulating = self.training and weight.grad is not None
+            if is_accumulating if packed.copy is None else torch.equal(values, packed.copy):
+                return packed.matrix
+        held = matrix.sparsified(values.to(dtype), ALGORITHMS[BY_MAGNITUDE], self.training)
+        self._packed = _Packed(weight, stamp, None if weight.is_cuda and steps else values.clone(), held)
+        return held
+
+
+def _must_be_called(module: nn.Module, args: Any) -> None:
+    """Unless a layer has a hook, the fast path of torch's transformers reads its weight and skips it."""
 
 
 def swap_sparse24_(
@@ -141,6 +136,26 @@ def swap_sparse24_(
         cause = "filter_fn chose none" if filter_fn else "it has no plain, untied nn.Linear"
         warnings.warn(f"no layer of this {type(model).__name__} was changed: {cause}", stacklevel=2)
     for match in found:
-        match.module.__class__ = Sparse24Linear
+        if type(match.module) is nn.Linear:
+            match.module.__class__ = Sparse24Linear
+            vars(match.module)["_hook"] = match.module.register_forward_pre_hook(_must_be_called)
         vars(match.module)["gradient"] = gradient
+    return model
+
+
+@torch.no_grad()
+def unswap_sparse24_(model: nn.Module) -> nn.Module:
+    """Makes each `Sparse24Linear` an `nn.Linear` whose pruned weights are zero, as `sparsify_` takes it."""
+    found = walk.matches(model, lambda module, name: isinstance(module, Sparse24Linear))
+    for match in found:
+        with walk.naming(match):
+            walk.matrix_of(match.module)  # which refuses a parametrised one
+    layers = {one.module for one in found if isinstance(one.module, Sparse24Linear)}
+    for weight in {id(layer.weight): layer.weight for layer in layers}.values():
+        weight.copy_(api.sparsify24(weight, BY_MAGNITUDE))
+    for layer in layers:
+        vars(layer).pop("_hook").remove()
+        for name in ("gradient", "_packed"):
+            vars(layer).pop(name, None)
+        object.__setattr__(layer, "__class__", nn.Linear)
     return model

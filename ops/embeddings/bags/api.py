@@ -16,6 +16,8 @@ from ops.embeddings.bags.layout import FP8, Table
 from ops.embeddings.bags.lookup import Options, look_up
 from ops.embeddings.bags.rows import as_rows
 
+_SPECS = "rows, dims and bits (then any FP8 exponent bits and bias, and remapped indices)"
+
 
 class TableBatchedEmbeddingBag(HookedModule):
     """Pools bags of rows from many tables in one call, for inference.
@@ -178,7 +180,7 @@ class TableBatchedEmbeddingBag(HookedModule):
         stored, ours = state_dict.get(f"{prefix}specs"), self._specs()
         if stored is None or stored.is_meta or stored.tolist() == ours:
             return None
-        return f"{prefix}specs: the stored tables' rows, dims and bits are {stored.tolist()}, not {ours}"
+        return f"{prefix}specs: the stored tables' {_SPECS} are {stored.tolist()}, not {ours}"
 
     def _upload(self) -> None:
         """Tells the device of the tables now, so that the first call need not wait for that."""

@@ -47,10 +47,14 @@ def _remappings(module: Any) -> list[Tensor | None]:
     if not (each := _of_features(module)):
         return [None] * len(module.embedding_specs)
     if len(each) != len(features):
-        raise ValueError(f"the module has {len(each)} index remappings for {len(features)} features")
+        raise ValueError(
+            f"the module has {len(each)} index remappings, and needs {len(features)}: one for each feature"
+        )
     for table, own in zip(features, each, strict=True):
         if not torch.equal(own, each[features.index(table)]):
-            raise ValueError(f"the features of table {table} have different index remappings")
+            raise ValueError(
+                f"the features of table {table} have different index remappings: use a table for each"
+            )
     return [
         own if len(own := each[features.index(table)]) else None
         for table in range(len(module.embedding_specs))

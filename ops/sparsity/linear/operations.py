@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,10 +46,8 @@ def _matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor:
-    if input.is_nested and input.layout is torch.strided:  # as nn.TransformerEncoder makes of a padded batch
-        rows = input.unbind()
-        pieces = _product(torch.cat(rows), weight, bias).split([len(one) for one in rows])
-        return torch.nested.as_nested_tensor([piece.contiguous() for piece in pieces])
+    if input.is_nested and input.layout is torch.strided:
+        return on_nested_rows(lambda rows: _product(rows, weight, bias), input)
     stored, device = weight.stored, input.device
     (outputs, inputs), dtype = stored.shape, stored.dtype
     if not input.is_meta and torch.is_autocast_enabled(device.type):  # the weight keeps its dtype
@@ -76,6 +75,13 @@ def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor
     else:
         result = formats.linear(x, stored, bias)
     return result if input.ndim == 2 else result.view(*input.shape[:-1], outputs)
+
+
+def on_nested_rows(layer: Callable[[Tensor], Tensor], nested: Tensor) -> Tensor:
+    """For what `nn.TransformerEncoder` makes of a padded batch."""
+    rows = nested.unbind()
+    pieces = layer(torch.cat(rows)).split([len(one) for one in rows])
+    return torch.nested.as_nested_tensor([piece.contiguous() for piece in pieces])
 
 
 def _has_tangent(tensor: Tensor | None) -> bool:

@@ -56,11 +56,12 @@ def test_its_counts_survive_a_narrower_model_and_a_state_dict(device):
     ("call", "words"),
     [
         (lambda it, x: it.update(x, x[:2]), "label has 2 entries for 3"),
+        (lambda it, x: it.update(x.expand(2, 3), x.expand(2, 3).t()), r"label has the shape \[3, 2\]"),
         (lambda it, x: it.update(x, x - 1), "from 0 to 1"),
         (lambda it, x: it.update(x, x, weight=x - 1), "not negative"),
         (lambda it, x: it(x, x.int(), x.int()), "takes no segment_value"),
         (lambda it, x: it.calibration_error(x[:0], x[:0]), "no example"),
-        (lambda it, x: HistogramBinningCalibration(torch.tensor([0.5, 0.1])), "ascend"),
+        (lambda it, x: HistogramBinningCalibration([0.5, 0.1]), "ascend"),
     ],
 )
 def test_a_mistake_is_named_and_counts_nothing(call, words):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from ops.sparsity import (
+    SemiSparseWeightConfig,
     Sparse24Linear,
     Sparse24Tensor,
     matrix,
@@ -15,7 +16,9 @@ from ops.sparsity import (
     sparsify24,
     sparsify24_like,
     sparsify24_ste,
+    sparsify_,
     swap_sparse24_,
+    unswap_sparse24_,
 )
 from ops.sparsity.layer import BY_MAGNITUDE
 from tests.kernels.compile.support import assert_compiles
@@ -69,6 +72,7 @@ CHANGES = {
     "in place": lambda layer: layer.weight.detach().neg_(),
     "through data": lambda layer: layer.weight.data.sub_(layer.weight.grad),
     "one row": lambda layer: layer.weight.data[3].zero_(),
+    "permuted": lambda layer: layer.weight.data.copy_(layer.weight.data.roll(1, 1)),
     "new data": lambda layer: setattr(layer.weight, "data", layer.weight.data.flip(1)),
     "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight.flip(1))),
     "state": lambda layer: layer.load_state_dict(nn.Linear(64, 32).state_dict()),
@@ -108,6 +112,31 @@ def test_swapping_keeps_parameters_and_state_and_leaves_a_tied_head():
     assert type(model[2]) is nn.Linear
     with pytest.warns(UserWarning, match="no layer"):
         swap_sparse24_(nn.Conv1d(2, 2, 1))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_the_fast_path_of_torchs_transformer_does_not_skip_it(device):
+    layer = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True)
+    model = copy.deepcopy(swap_sparse24_(nn.TransformerEncoder(layer, 2))).to(device).eval()
+    x, padding = normal(3, 5, 32, dtype=FLOAT, device=device), torch.arange(5, device=device).expand(3, 5) > 3
+    for mask in (None, padding):
+        expected = model(x, src_key_padding_mask=mask)[:, :4]
+        with torch.no_grad():
+            torch.testing.assert_close(
+                model(x, src_key_padding_mask=mask)[:, :4], expected, rtol=1e-3, atol=1e-3
+            )
+
+
+def test_unswapped_layers_compute_the_same_and_can_be_converted(device):
+    model = copy.deepcopy(swap_sparse24_(nn.Sequential(nn.Linear(64, 64), Sparse24Linear(64, 16)))).to(
+        device, HALF
+    )
+    expected = model(x := normal(8, 64, device=device))
+    assert {type(layer) for layer in unswap_sparse24_(model)} == {nn.Linear}
+    assert vars(model[0]).keys() == vars(nn.Linear(1, 1)).keys()
+    assert not any(layer._forward_pre_hooks for layer in model)
+    assert_near(model(x), expected)
+    assert_near(sparsify_(model, SemiSparseWeightConfig())(x), expected)
 
 
 def test_it_compiles_as_one_graph(device):
