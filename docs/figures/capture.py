@@ -75,11 +75,9 @@ def _measured(step: str, with_probes: bool) -> tuple[runs.Results, Figures]:
         seconds, probes = time.perf_counter() - begun, f"+op.probes={json.dumps(with_probes)}"
         _command("--config-dir", folder, "sweep=captured", "timing=quick", probes, f"out={run}")
         (found,) = prediction.of_rows((results := runs.read(run)).rows)
-    replayed = sum(case.baseline_us for case in found.cases)
-    profiled = sum(case.row["step"]["profiled_us"] for case in found.cases)
     whole, ours = found.step["time_us"], found.step_us(sum(case.with_impl("opsweep") for case in found.cases))
     share = float(re.findall(r"with ([\d.]+)% of the operators' time", printed)[0])
-    return results, Figures(whole, seconds, share, replayed / profiled, whole / ours)
+    return results, Figures(whole, seconds, share, found.replayed_us / found.profiled_us, whole / ours)
 
 
 def _command(*words: str) -> str:

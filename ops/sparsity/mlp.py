@@ -54,9 +54,8 @@ def in_micro_batches(
     for module, layer in zip(modules, (first, second), strict=True):
         module.weight, module.bias = (one if one is None else nn.Parameter(one.detach()) for one in layer)  # type: ignore[assignment]
     leaves = _leaves(x, *(Layer(one.weight, one.bias) for one in modules))
-    optimizer = torch.optim.SGD(
-        [torch.zeros(0, requires_grad=True)]
-    )  # whose step has the weights packed again
+    # Its step has the weights packed again.
+    optimizer = torch.optim.SGD([torch.zeros(0, requires_grad=True)])
 
     def step() -> Result:
         optimizer.step()

@@ -16,7 +16,7 @@ from runner.config.catalog import BUILT_IN, Catalog
 from runner.config.files import read_yaml
 from runner.config.schema import Config, Job
 from runner.core.case import AUTO, Case, DeviceSpec
-from runner.core.step import DATA, PICKLED, Step, StepOperator
+from runner.core.step import COUNT, DATA, PICKLED, PROFILED, Step, StepOperator
 
 SWEEP, BASELINE = "captured", "torch"
 
@@ -180,9 +180,9 @@ def _shape_file(operator: StepOperator) -> Iterator[str]:
     yield from _lines(shared)
     yield "cases:"
     for case, shape in zip(operator.cases, shapes, strict=True):
-        yield f"  - {cases.COUNT}: {case.count}"
+        yield f"  - {COUNT}: {case.count}"
         own = {name: value for name, value in shape.items() if name not in shared}
-        yield from _lines({cases.PROFILED: round(case.us, 1)} | own, "    ")
+        yield from _lines({PROFILED: round(case.us, 1)} | own, "    ")
 
 
 def _tidied(value: Any, operator: StepOperator) -> Any:

@@ -11,9 +11,7 @@ from runner.config.schema import Config, count, validated
 from runner.core.case import Case, DeviceSpec, Dtype, Impl, Timing
 from runner.core.errors import UsageError, unknown
 from runner.core.rows import as_json
-
-# In an op with a `step`, these fields say what a case is to the step, and are no part of its shape.
-COUNT, PROFILED = "count", "profiled_us"
+from runner.core.step import COUNT, PROFILED
 
 
 def of_job(job: Config, catalog: Catalog) -> list[Case]:

@@ -7,6 +7,8 @@ from typing import Any
 # Within a captured folder: the tensors that were asked for, and the objects that cannot be imported.
 DATA, PICKLED = "data", "pickled"
 MODULE_FIELD = "module"
+# In an op with a `step`, these fields say what a case is to the step, and are no part of its shape.
+COUNT, PROFILED = "count", "profiled_us"
 # On the CPU, a call this short is mostly torch's dispatch.
 SHORT_CALL_US = 20
 # The share of a step that kernels take, below which it is bound by the host.

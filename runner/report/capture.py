@@ -96,12 +96,13 @@ def _line(step: Step, name: Cell, operators: list[StepOperator]) -> list[Cell]:
 
 def _shapes(step: Step, operator: StepOperator, most: int | None) -> Iterator[list[Cell]]:
     for case in operator.cases[:most]:
+        if not case.us:
+            continue
         texts = (field_text(value) for value in case.fields.values() if "'size'" in repr(value))
         tensors = " ".join(texts).replace(f"{operator.callee.dtype}(", "(")
         one = StepOperator(operator.callee, [case])
-        cells = _line(step, Cell(f"  {_cut(tensors) if most else tensors}"), [one]) if case.us else []
-        if cells:
-            yield [Cell(cell.text * (place != 4), "quiet") for place, cell in enumerate(cells)]
+        cells = _line(step, Cell(f"  {_cut(tensors) if most else tensors}"), [one])
+        yield [Cell(cell.text * (place != 4), "quiet") for place, cell in enumerate(cells)]
     if most and operator.cases[most:]:
         yield [Cell(f"  and {counted(len(operator.cases) - most, 'more shape')}", "quiet"), *[Cell()] * 6]
 

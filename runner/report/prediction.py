@@ -88,8 +88,7 @@ def _sentences(found: Prediction) -> Iterator[str]:
         yield f"An impl's total counts {baseline} for the shapes at which it has no time."
     if stand_ins := sum(case.is_stand_in for case in found.cases):
         yield f"The profiler's time stands in for {baseline} at {counted(stand_ins, 'shape')}."
-    profiled = sum(case.row["step"]["profiled_us"] for case in found.cases)
-    ratio = sum(case.baseline_us for case in found.cases) / profiled if profiled else 1
+    ratio = found.replayed_us / found.profiled_us if found.profiled_us else 1
     if not 1 / FAR_APART < ratio < FAR_APART and not found.unlike and found.column == "time_us":
         yield (
             f"The replays take {times_as_fast(ratio)} the profiler's time, so a prediction is rough. "
@@ -99,7 +98,7 @@ def _sentences(found: Prediction) -> Iterator[str]:
         yield "The step is bound by the host, so these are times of calls from Python."
     if whole and found.unlike:
         yield f"No step time is predicted: the step was captured {found.unlike}."
-    elif found.impls and (best := found.step_us(sum(case.best_us for case in found.cases))):
+    elif found.impls and (best := found.best_step_us):
         assert whole
         gain = times_as_fast(whole / best)
         yield f"The best choices predict a step of {duration(best)}, from {duration(whole)}: {gain}."

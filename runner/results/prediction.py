@@ -38,12 +38,25 @@ class Prediction:
         names = dict.fromkeys(name for case in self.cases for name in case.us)
         return [name for name in names if name != self.step["baseline"]]
 
+    @property
+    def replayed_us(self) -> float:
+        """The baseline's total."""
+        return sum(case.baseline_us for case in self.cases)
+
+    @property
+    def profiled_us(self) -> float:
+        return float(sum(case.row["step"]["profiled_us"] for case in self.cases))
+
+    @property
+    def best_step_us(self) -> float | None:
+        """With the best choice for each shape."""
+        return self.step_us(sum(case.best_us for case in self.cases))
+
     def step_us(self, total_us: float) -> float | None:
         """Where the cases take that total. They cannot save more than they took within the step."""
         if self.unlike or not (whole := self.step.get("time_us")):
             return None
-        replayed = sum(case.baseline_us for case in self.cases)
-        profiled = sum(case.row["step"]["profiled_us"] for case in self.cases)
+        replayed, profiled = self.replayed_us, self.profiled_us
         within = (
             min(whole, replayed, profiled or replayed) if self.column == "time_us" else min(whole, replayed)
         )

@@ -80,7 +80,7 @@ def tiles(rows: list[Row], record: dict[str, Any], winners: Sequence[Record] = (
     """A search's rows are its finalists, so its winners stand for them."""
     found = []
     for step in prediction.of_rows(rows):
-        if step.impls and (best_us := step.step_us(sum(case.best_us for case in step.cases))):
+        if step.impls and (best_us := step.best_step_us):
             whole = step.step["time_us"]
             found.append(
                 Tile(

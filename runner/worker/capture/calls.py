@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as all_modules
 from torch.profiler import record_function
 
-from runner.core.step import MODULE_FIELD, Callee
-from runner.worker import operators, torch_private
+from runner.core.step import COUNT, MODULE_FIELD, PROFILED, Callee
+from runner.worker import inputs, operators, torch_private
 from runner.worker.arguments import tensor_bytes
 from runner.worker.capture import origins, values
 from runner.worker.capture.values import Describer, Unreplayable
@@ -24,7 +24,7 @@ from runner.worker.capture.values import Describer, Unreplayable
 # Ranges for the profiler: the first is followed by a call's position, and the second is our own work.
 CALL, DESCRIBING = "opsweep#", "opsweep: describing"
 # What a shape file would take for something else than an argument.
-_RESERVED = ("grid", "cases", "count", "profiled_us", MODULE_FIELD)
+_RESERVED = ("grid", "cases", COUNT, PROFILED, MODULE_FIELD)
 
 
 @dataclass(eq=False)
@@ -124,10 +124,8 @@ class Watcher:
             is_read = not parameter.is_out and (place > 0 or operators.reads_first_argument(operator))
             value = given.get(name, parameter.default_value)
             found.fields[name] = self._describer.field(value, (key, name), found.device, is_read)
-        found.given, found.written = (
-            given.keys() | (),
-            [name for name, one in parameters.items() if one.is_write],
-        )
+        found.given = set(given)
+        found.written = [name for name, one in parameters.items() if one.is_write]
         found.callee = dataclasses.replace(
             found.callee,
             **origin._asdict(),
@@ -172,13 +170,17 @@ class Watcher:
             return Described(dataclasses.replace(callee, reason=str(error)), device)
         if key not in self._known:
             fields = {name: self._describer.field(one, (key, name), device) for name, one in given.items()}
-            for entry, is_wanted in zip(_entries(list(fields.values())), wanted, strict=True):
+            entries = [entry for entry in inputs.entries(list(fields.values())) if "size" in entry]
+            for entry, is_wanted in zip(entries, wanted, strict=True):
                 entry |= {"requires_grad": True} if is_wanted else {}
             fields[MODULE_FIELD] = saved.file
-            callee = dataclasses.replace(callee, autocast=str(narrow or "").removeprefix("torch."))
             origin = origins.of_module(len(saved.tensors), saved.folders)
             callee = dataclasses.replace(
-                callee, **origin._asdict(), positional=tuple(names), keywords=tuple(kwargs)
+                callee,
+                **origin._asdict(),
+                positional=tuple(names),
+                keywords=tuple(kwargs),
+                autocast=str(narrow or "").removeprefix("torch."),
             )
             cost = operators.Cost(tensor_bytes([given, result]))
             self._known[key] = Described(callee, device, fields, tuple(given), (), cost)
@@ -209,14 +211,6 @@ class Watcher:
 
 def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in torch_private.tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def _entries(value: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(value, list):
-        for inner in value:
-            yield from _entries(inner)
-    elif isinstance(value, dict) and "size" in value:
-        yield value
 
 
 def _floats(value: Any) -> list[Tensor]:

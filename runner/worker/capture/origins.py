@@ -4,7 +4,6 @@ import hashlib
 import io
 import pickle
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -20,6 +19,7 @@ from runner.core.errors import describe
 from runner.core.step import MODULE_FIELD, PICKLED
 from runner.worker import torch_private
 from runner.worker.capture.values import Unreplayable
+from runner.worker.observers.provenance import INSTALLED
 
 # A longer list in a module is taken for data, such as logged values or a vocabulary.
 MOST_SETTINGS = 8
@@ -144,9 +144,8 @@ def _count_values(value: Any) -> int:
 def _folders(modules: Iterable[str]) -> tuple[str, ...]:
     """Those that must be on the import path, for the modules that are not installed."""
     found = set()
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     for name in modules:
-        if (file := getattr(sys.modules.get(name), "__file__", None)) and not file.startswith(installed):
+        if (file := getattr(sys.modules.get(name), "__file__", None)) and not file.startswith(INSTALLED):
             path = Path(file).resolve()
             found.add(str(path.parents[name.count(".") + (path.name == "__init__.py")]))
     return tuple(sorted(found - {str(Path(__file__).resolve().parents[3])}))

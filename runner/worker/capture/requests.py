@@ -15,7 +15,7 @@ from runner.core.step import Replayed, Step
 from runner.worker import inputs, switches
 from runner.worker.arguments import Arguments, bits, is_dense
 from runner.worker.capture import recording
-from runner.worker.checking.outputs import count_not_finite
+from runner.worker.checking.outputs import has_nothing_finite
 from runner.worker.impls.binding import Backward, bind
 from runner.worker.impls.lookup import find
 from runner.worker.op_case import OpCase
@@ -87,7 +87,7 @@ def replay(worker: Worker, case: Case) -> Replayed:
     if unwritten[:1] == [0] and outputs[0].is_floating_point():
         return Replayed("it leaves part of its result unwritten")
     tensors = [one for one in outputs if is_dense(one) and one.numel()]
-    if tensors and all(one.numel() == count_not_finite({"": one}) for one in tensors):
+    if tensors and all(map(has_nothing_finite, tensors)):
         return Replayed("it gives only NaN or infinities, so nothing could be checked")
     offered = [one.name for one in others if _applies(worker, one, op_case)]
     return Replayed("", changed, [place for place in unwritten if place], offered)

@@ -46,6 +46,10 @@ def count_not_finite(outputs: dict[str, Any]) -> int:
     )
 
 
+def has_nothing_finite(output: Any) -> bool:
+    return isinstance(output, torch.Tensor) and 0 < output.numel() == count_not_finite({"": output})
+
+
 def named(value: Any, name: str) -> dict[str, Any]:
     """The leaves of a nested result. A list, a tuple and a named tuple of the same leaves are alike."""
     return {key: plain(leaf) for key, leaf in _leaves(value, name)}

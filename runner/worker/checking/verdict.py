@@ -100,7 +100,7 @@ class _Comparison:
                 self._verdict.notes.add(_UNLIKE_PARAMETERS)
         if got.keys() != want.keys():
             raise Mismatch(f"it gave {', '.join(got) or 'nothing'}, expected {', '.join(want)}")
-        if self._expected.not_finite and all(map(_has_nothing_finite, want.values())):
+        if self._expected.not_finite and all(map(outputs.has_nothing_finite, want.values())):
             raise ValueError(
                 "the reference gives only NaN or infinities for these inputs, so nothing can be checked"
             )
@@ -222,10 +222,6 @@ class _Comparison:
                 )
             return "; the baseline differs from itself, so give the op a tolerance or a `check`"
         return ""
-
-
-def _has_nothing_finite(want: Any) -> bool:
-    return isinstance(want, Tensor) and 0 < want.numel() == outputs.count_not_finite({"": want})
 
 
 def _kind(value: Any) -> str:

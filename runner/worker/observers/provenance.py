@@ -25,7 +25,7 @@ from runner.worker.measurement import Measurement, Observer, Trial
 
 # Files beside a module that it may compile.
 _NATIVE = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".cl", ".ptx")
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # Runs record these by their versions.
 _VERSIONED = ("runner", "torch", "numpy", "numba", "triton")
 
@@ -138,7 +138,7 @@ def _file_of(impl: Impl, case: Case) -> str | None:
 
 
 def _is_installed(file: str) -> bool:
-    return file.startswith(_INSTALLED) or "-packages/" in file
+    return file.startswith(INSTALLED) or "-packages/" in file
 
 
 def _is_generated(package: str, file: str) -> bool:
