@@ -33,8 +33,7 @@ impls:
     setup: ops.depthwise.opencl_bench.ours
     skip: ops.depthwise.opencl_bench.skip
     needs: {devices: [opencl], packages: [pyopencl]}
-  # On the CPU it adds a weight's gradient up serially, which can be just out of tolerance on a probe.
-  torch: {setup: ops.depthwise.bench.rival, probes: false}
+  torch: {setup: ops.depthwise.bench.rival}
   compiled: {setup: ops.depthwise.bench.rival, compile: true, default: false}
   tiled:
     description: the same kernels, with each of these tiles

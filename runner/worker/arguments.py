@@ -28,8 +28,8 @@ class Arguments:
         self._save()
 
     @property
-    def most_elements(self) -> int:
-        return max((tensor.numel() for tensor in self._tensors()), default=0)
+    def shapes(self) -> list[torch.Size]:
+        return [tensor.shape for tensor in self._tensors()]
 
     def resaved(self) -> "Arguments":
         """The same tensors and guard zones, with the values that they hold now as the originals."""

@@ -56,7 +56,8 @@ def test_a_training_step_replays_with_no_edit_and_no_failed_row(sweep):
     outcome.assert_all_ok()
     written = result.operators.query("operator != 'aten::scalar_tensor' or op != ''")  # that one makes -inf
     assert set(outcome.rows.op) == set(written.op)
-    assert {"embedding_dense_backward", "nll_loss_backward", "addcdiv_"} <= set(outcome.rows.op)
+    assert {"embedding_dense_backward", "nll_loss_backward"} <= set(outcome.rows.op)
+    assert outcome.rows.op.str.contains("addcdiv_").any()  # on a GPU, the optimizer's is `_foreach_addcdiv_`
     assert sum(json.loads(step)["count"] for step in outcome.rows.step) == written.calls.sum()
     assert "Totals over the step" in outcome.out
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import runner
 from runner.worker import switches
+from runner.worker.checking import closeness
 from runner.worker.devices.cpu import CpuDevice
 
 bench = functools.partial(runner.bench, timing={"iters": 3, "warmup": 1})
@@ -188,3 +189,30 @@ def test_a_convolution_may_use_tf32_where_the_baseline_may(device, monkeypatch, 
     assert statuses(*impls, args=args, backward=backward) == ["ok", "ok", "wrong"]
     with switches.changed({"cudnn.conv.fp32_precision": "ieee"}):
         assert statuses(*impls, args=args, backward=backward) == ["ok", "wrong", "wrong"]
+
+
+def test_an_overflow_is_right_only_within_the_tolerance(device):
+    x = torch.tensor([65504, -65504, 60000, 1], dtype=torch.half, device=device).repeat(9)
+    impls = (
+        lambda x: x * 1.001,
+        lambda x: (x * 1.001).where(x != 60000, torch.inf),
+        lambda x: (x * 1.001).where(x != 65504, -torch.inf),
+    )
+    found = statuses(*impls, args=x, reference=lambda x: x.double(), probes=False, fixed=[0])
+    assert found == ["ok", "wrong", "wrong"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output", "terms"),
+    [
+        ([(8, 1000)], (8,), 1000),
+        ([(64, 70000), (70000, 32)], (64, 32), 70000),
+        ([(64, 70000), (64, 70000)], (64,), 70000),
+        ([(4, 256, 96, 96), (256, 1, 3, 3), (4, 256, 96, 96)], (256, 1, 3, 3), 4 * 96 * 96),
+        ([(999, 999), (999, 999)], (999, 999), 1),
+        ([(999, 999)], (999 * 999,), 1),
+        ([], (5,), 0),
+    ],
+)
+def test_the_terms_of_a_sum_are_told_from_the_shapes(inputs, output, terms):
+    assert closeness.summed_terms(inputs, output) == terms

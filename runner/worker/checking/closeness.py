@@ -1,6 +1,7 @@
 """Whether one tensor is close enough to the right one. docs/checking.md gives the rule and its reasons."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -60,8 +61,20 @@ class Errors:
         return self.counts.flip(0).cumsum(0).flip(0)
 
 
+def summed_terms(inputs: Sequence[Sequence[int]], output: Sequence[int]) -> float:
+    """About how many terms each output element adds up, going by the shapes alone.
+
+    A reduction uses each element once. A product of two inputs uses each many times, and sums over the axes
+    that the output lacks.
+    """
+    largest, second, *_ = *sorted(inputs, key=math.prod, reverse=True), [0], [0]
+    count, lacking = max(math.prod(output), 1), Counter(largest) - Counter(output)
+    in_a_product = math.sqrt(math.prod(largest) * math.prod(second) / count)
+    return max(math.prod(largest) / count, min(math.prod(lacking.elements()), in_a_product))
+
+
 def default_rtol(dtype: torch.dtype, terms: float = 1) -> float:
-    """A long sum's error grows with the root of `terms`, the input elements for each output element."""
+    """A long sum's error grows with the root of its number of `terms`."""
     accumulator = torch.float64 if dtype == torch.float64 else torch.float32
     return max(RTOL.get(dtype, torch.finfo(dtype).eps), 2 * torch.finfo(accumulator).eps * math.sqrt(terms))
 
@@ -104,7 +117,11 @@ def errors_of(got: Tensor, want: Tensor, rtol: float, atol: float) -> Errors:
         # Rounding the right value is right too, also where that overflows or underflows.
         rounded = theirs.to(ours.dtype)
         ours, rounded = (ours.float(), rounded.float()) if ours.element_size() == 1 else (ours, rounded)
-        bad = ~((ours == rounded) | (ours.isnan() & theirs.isnan()) | ((excess <= 0) & bool(rtol or atol)))
+        is_close = excess <= 0
+        if got.is_floating_point():  # and so is an overflow that lies within the tolerance
+            may_overflow = sizes * (1 + rtol) + atol > torch.finfo(got.dtype).max
+            is_close |= may_overflow & (ours == exact * math.inf)
+        bad = ~((ours == rounded) | (ours.isnan() & theirs.isnan()) | (is_close & bool(rtol or atol)))
         if count := int(bad.sum()):
             excess.nan_to_num_(math.inf, math.inf).masked_fill_(~bad, -1)
             bins = excess[bad].log2_().mul_(2).floor_().add_(_ORIGIN).clamp_(0, _BINS - 1)

@@ -27,7 +27,7 @@ def folded(outputs: dict[str, Any]) -> Folded:
 
 
 def digest(parts: Folded) -> int:
-    return hash(tuple((key, None if sums is None else sums.cpu().numpy().tobytes()) for key, sums in parts))
+    return hash(tuple((key, None if sums is None else _bytes(sums.cpu())) for key, sums in parts))
 
 
 def glimpse(tensors: list[Tensor]) -> list[bytes]:
@@ -41,13 +41,18 @@ def glimpse(tensors: list[Tensor]) -> list[bytes]:
     return found
 
 
+def _bytes(tensor: Tensor) -> bytes:
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
 def _folded(tensor: Tensor) -> Tensor:
+    if tensor.nbytes < 16 * COLUMNS:
+        return tensor.clone(memory_format=torch.contiguous_format)
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
     data = flat.as_strided(flat.shape, [1]).view(torch.uint8)
-    if (whole := len(data) // (8 * COLUMNS) * 8 * COLUMNS) <= 8 * COLUMNS:
-        return data.clone()
+    whole = len(data) // (8 * COLUMNS) * 8 * COLUMNS
     words = (data[:whole].clone() if data.storage_offset() % 8 else data[:whole]).view(torch.int64)
     return torch.cat([words.view(-1, COLUMNS).sum(0).view(torch.uint8), data[whole:]])
 

@@ -151,7 +151,7 @@ class _Comparison:
         if not (dtype := self._got[name].dtype).is_floating_point:
             return Tolerance(rtol or 0, atol or 0)
         scale, dtypes = self._expected.scales.get(name, 0.0), (dtype, self._expected.case.dtype)
-        terms = self._expected.arguments.most_elements / max(self._got[name].numel(), 1)
+        terms = closeness.summed_terms(self._expected.arguments.shapes, self._got[name].shape)
         is_default = rtol is None and atol is None
         rtol = max(closeness.default_rtol(one, terms) for one in dtypes) if rtol is None else rtol
         if atol is not None:  # it was chosen for the declared inputs

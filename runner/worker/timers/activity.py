@@ -15,7 +15,7 @@ from runner.core.errors import describe
 
 # A new buffer is cleared for each recording: one of 8 MB takes 5 ms.
 BUFFER_BYTES = 1 << 18
-_FORCED = 1
+_PLAIN, _FORCED = 0, 1
 
 
 class Unavailable(Exception):
@@ -39,12 +39,13 @@ class Tracer:
         self._kinds = kind.CONCURRENT_KERNEL, kind.MEMCPY, kind.MEMCPY2, kind.MEMSET
         self._records: list[Record] = []
         self._saw_a_graph = False
+        self._lent_buffers = 0
         self.is_pinned = False  # whether it has traced a graph that may be replayed
 
     def attach(self) -> None:
         try:
             self._require_no_other_tool()
-            self._cupti.activity_register_callbacks(lambda: (BUFFER_BYTES, 0), self._take)
+            self._cupti.activity_register_callbacks(self._lend, self._take)
             with self.recording() as records:
                 torch.empty(1, device="cuda").fill_(1)
                 torch.cuda.synchronize()
@@ -76,7 +77,10 @@ class Tracer:
         finally:
             for kind in self._kinds:
                 self._cupti.activity_disable(kind)
-            self._cupti.activity_flush_all(_FORCED)
+            # A forced flush costs the next launch 0.2 ms. A plain one keeps a buffer with unfinished work.
+            self._cupti.activity_flush_all(_PLAIN)
+            if self._lent_buffers or not records:
+                self._cupti.activity_flush_all(_FORCED)
 
     def _require_no_other_tool(self) -> None:
         """Another tool would lose its records to us, and may have traced graphs of its own."""
@@ -87,13 +91,18 @@ class Tracer:
                 raise
             raise Unavailable("a profiler or a sanitizer is using CUPTI in this process") from None
 
+    def _lend(self) -> tuple[int, int]:
+        self._lent_buffers += 1
+        return BUFFER_BYTES, 0
+
     def _take(self, activities: list[Any]) -> None:
+        self._lent_buffers -= 1
         for one in activities:
-            if one.kind in self._kinds:
+            if (kind := one.kind) in self._kinds:
                 self._saw_a_graph |= bool(one.graph_id)
-                name = (one.name or "kernel") if one.kind == self._kinds[0] else ""
-                if 0 < one.start <= one.end:
-                    self._records.append(Record(one.start, one.end, one.correlation_id, name))
+                name = (one.name or "kernel") if kind == self._kinds[0] else ""
+                if 0 < (start := one.start) <= (end := one.end):
+                    self._records.append(Record(start, end, one.correlation_id, name))
 
 
 @functools.cache

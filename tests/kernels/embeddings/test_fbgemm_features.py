@@ -151,7 +151,7 @@ def test_a_copy_of_fbgemms_module_gives_its_results(pooling, dims, kinds, more, 
     if sizes := more.get("index_remapping"):
         more = more | {"index_remapping": [size and remapping(size, 20, "cpu", size) for size in sizes]}
     (tables, _, _), _ = bags(dims, kinds, device=device)
-    theirs = peers.module(tables, dims, kinds, pooling, FLOAT, "warning", **more)
+    theirs = peers.module(tables, dims, kinds, pooling, FLOAT, "none", **more)
     _, request = bags([8] * len(theirs.feature_table_map), "int4", batch=6, device=device)
     ours = Bag.from_fbgemm(theirs)
     assert_like_fbgemms(ours(*request), theirs(*request))
