@@ -85,6 +85,7 @@ class Form(NamedTuple):
     across: Axis
     banded: bool = False  # `down` has one tap, and the kernel loops over the filter's rows
     activation: str = ""
+    flipped: bool = False
 
     @property
     def taps(self) -> int:
@@ -103,7 +104,9 @@ def form_of(dtype: torch.dtype, g: Geometry, tile: Tile, activation: str = "") -
     across = Axis(
         tile.cols, g.stride_across, g.filter_width, g.dilation_across, g.upsampling_across, g.phase_across
     )
-    return Form(dtype, down, across, is_banded(g), activation if activation in STAGED else "")
+    return Form(
+        dtype, down, across, is_banded(g), activation if activation in STAGED else "", bool(g.flipped)
+    )
 
 
 def records(dtype: torch.dtype, *more: Any) -> list[Any]:
@@ -143,6 +146,8 @@ def write_one_output(task: Problem, g: Geometry, index: int, real: Any) -> None:
         channel = rest % g.out_channels
         first, step = rest // g.multiplier * g.height * g.width, 1
         tap, tap_step = channel * g.filter_height * g.filter_width, 1
+    if g.flipped:
+        tap, tap_step = tap + (g.filter_height * g.filter_width - 1) * tap_step, -tap_step
     total = real(0)
     for a in range(g.filter_height):
         r = row * g.stride_down + a * g.dilation_down - g.top
@@ -200,6 +205,13 @@ def summed_rows(
         yield i, [start(i, j) for j in cols]
 
 
+def oriented(form: Form, weight: Factors) -> Factors:
+    """A filter, or a band of it, in the order in which it meets the window."""
+    if not form.flipped:
+        return weight
+    return lambda a, b: weight(form.down.taps - 1 - a, form.across.taps - 1 - b)
+
+
 def convolved(
     form: Form,
     bands: Scalar,
@@ -211,11 +223,12 @@ def convolved(
     """`summed_rows` over a whole filter. `rows` and `weights` begin at a given row of the filter."""
     down, across = form.down, form.across
     if not form.banded:
-        return summed_rows(down, across, rows(0), weights(0), lambda i, j: zero, rereading)
+        return summed_rows(down, across, rows(0), oriented(form, weights(0)), lambda i, j: zero, rereading)
 
     def add_band(band: Scalar, sums: list[Reals]) -> list[Reals]:
+        factor = oriented(form, weights(bands - band - 1 if form.flipped else band))
         found = summed_rows(
-            down, across, rows(band), weights(band), lambda i, j: sums[i * across.outputs + j], rereading
+            down, across, rows(band), factor, lambda i, j: sums[i * across.outputs + j], rereading
         )
         return [total for _, row in found for total in row]
 

@@ -13,7 +13,7 @@ from ops.backend.runtime.plans import allocator
 from ops.depthwise import cpu_blocks, cpu_nchw, cpu_nhwc
 from ops.depthwise.arithmetic import Problem, form_of, records, sum_dtype, sum_type, write_one_output
 from ops.depthwise.geometry import Geometry
-from ops.depthwise.options import Stages
+from ops.depthwise.options import Stages, TapSums
 from ops.depthwise.tiling import Tile, cpu_tile, cpu_weight_tile, has_long_rows, is_read_in_place, why_general
 
 # Products that make a thread worth its start.
@@ -43,9 +43,15 @@ def launcher(
 
 
 def weight_launcher(
-    dtype: torch.dtype, device: torch.device, g: Geometry, asked: Tile, batch: int, misalignment: int
-) -> Callable[[int, int], Tensor]:
-    """Returns a function from the addresses of the input and the gradient to a row of sums for each tap."""
+    dtype: torch.dtype,
+    device: torch.device,
+    g: Geometry,
+    wanted: TapSums,
+    asked: Tile,
+    batch: int,
+    misalignment: int,
+) -> Callable[[int, int, Tensor, Tensor], None]:
+    """As on CUDA."""
     tile = asked.replacing(cpu_weight_tile(g, dtype, backend.has_avx512()))
     kernel, fields, lanes = (cpu_nhwc if is_read_in_place(g) else cpu_blocks).of_weight(
         form_of(dtype, g, tile), g, tile
@@ -56,14 +62,16 @@ def weight_launcher(
     # The last vector overlaps the one before it.
     last, repeated = (blocks - 1) * lanes, blocks * lanes - max(g.channels, lanes)
 
-    def run(x: int, gradient: int) -> Tensor:
+    def run(x: int, gradient: int, of_taps: Tensor, of_gradient: Tensor) -> None:
         parts = backend.count_parts(work, GRAIN)
         each = empty((parts, blocks, rows, lanes), (size, rows * lanes, lanes, 1), real).zero_()
         kernel(parts, x, gradient, each.data_ptr(), *fields)
         sums = each.sum(0).transpose(0, 1).flatten(1)
         if repeated:
-            return torch.cat([sums[:, :last], sums[:, last + repeated :]], 1)
-        return sums[:, : g.channels]
+            sums = torch.cat([sums[:, :last], sums[:, last + repeated :]], 1)
+        taps = of_taps.view(-1, g.channels) if wanted.taps_first else of_taps.view(g.channels, -1).t()
+        taps.copy_(sums[:-1, : g.channels])
+        of_gradient.copy_(sums[-1, : g.channels])
 
     return run
 

@@ -9,7 +9,17 @@ from ops.backend.codegen.loops import share, use_widest_vectors
 from ops.backend.codegen.memory import advance, local_array
 from ops.backend.codegen.staging import Scalar, staged
 from ops.backend.layout import Definition
-from ops.depthwise.arithmetic import Form, Problem, Tiles, finisher, records, spread, sum_type, summed_rows
+from ops.depthwise.arithmetic import (
+    Form,
+    Problem,
+    Tiles,
+    finisher,
+    oriented,
+    records,
+    spread,
+    sum_type,
+    summed_rows,
+)
 from ops.depthwise.cpu_nhwc import rereads
 from ops.depthwise.geometry import Geometry
 from ops.depthwise.tiling import Tile
@@ -51,7 +61,7 @@ def _nchw(form: Form, lanes: int) -> Definition:
         filters = task.weight + channel * size**2
         weights = [spread((filters + tap).read(1), 1, lanes) for tap in range(size**2)]
         finish, kept = finisher(form, task, channel, 1, lanes), range(0, lanes * stride, stride)
-        weight, zero = lambda a, b: weights[a * size + b], lambda i, j: window.zeros(lanes)
+        weight, zero = oriented(form, lambda a, b: weights[a * size + b]), lambda i, j: window.zeros(lanes)
         for step in ((rows + (unroll - 1)) // unroll).steps():
             for vector in ((cols + (lanes - 1)) // lanes).steps():
                 # The last vector overlaps the one before it.

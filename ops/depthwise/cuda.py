@@ -13,7 +13,8 @@ from ops.backend import cuda as backend
 from ops.backend.codegen.staging import Integer, Reals, Scalar, staged
 from ops.backend.codegen.warp import thread_index
 from ops.backend.layout import Definition, helper
-from ops.depthwise import cuda_nchw, nhwc
+from ops.backend.runtime.plans import allocator
+from ops.depthwise import cuda_nchw, cuda_totals, nhwc
 from ops.depthwise.arithmetic import (
     Factors,
     Form,
@@ -32,7 +33,7 @@ from ops.depthwise.arithmetic import (
 )
 from ops.depthwise.cuda_nchw import Pieces
 from ops.depthwise.geometry import Geometry
-from ops.depthwise.options import Stages
+from ops.depthwise.options import Stages, TapSums
 from ops.depthwise.tiling import WIDEST_BYTES, Tile, cuda_tile, cuda_weight_tile, why_general
 
 THREADS = 128
@@ -71,9 +72,18 @@ def launcher(
 
 
 def weight_launcher(
-    dtype: torch.dtype, device: torch.device, g: Geometry, asked: Tile, batch: int, misalignment: int
-) -> Callable[[int, int], Tensor]:
-    """Returns a function from the addresses of the input and the gradient to a row of sums for each tap."""
+    dtype: torch.dtype,
+    device: torch.device,
+    g: Geometry,
+    wanted: TapSums,
+    asked: Tile,
+    batch: int,
+    misalignment: int,
+) -> Callable[[int, int, Tensor, Tensor], None]:
+    """Returns a function of the addresses of the input and the gradient, and of two contiguous results.
+
+    Those get each channel's sums for the taps, and its sum of the gradient.
+    """
     kernel, tiles, lanes = _of_weight(dtype, g, asked, _aligned(dtype, misalignment))
     taps = g.filter_height * g.filter_width
     bands, each = (
@@ -83,12 +93,13 @@ def weight_launcher(
     count = min(max(WEIGHT_THREADS // (bands * each), 1), batch * tiles.down)
     shares = Shares(count, count * each, bands)
     launch = kernel.on(device.index, -(-bands * shares.threads // THREADS), batch, *g, *tiles, *shares)
-    sizes = (count * tiles.across, g.channels)[:: 1 if g.channels_last else -1]
+    parts, empty, real = count * tiles.across, allocator(device), sum_dtype(dtype)
+    add_up, size = cuda_totals.launcher(device, g, parts, wanted), ((taps + 1) * parts * g.channels,)
 
-    def run(x: int, gradient: int) -> Tensor:
-        sums = torch.empty(taps + 1, *sizes, dtype=sum_dtype(dtype), device=device)
+    def run(x: int, gradient: int, of_taps: Tensor, of_gradient: Tensor) -> None:
+        sums = empty(size, (1,), real)
         launch(x, gradient, sums.data_ptr())
-        return sums.sum(1 if g.channels_last else 2)
+        add_up(sums.data_ptr(), of_taps.data_ptr(), of_gradient.data_ptr())
 
     return run
 

@@ -43,6 +43,7 @@ class Geometry(NamedTuple):
     upsampling_across: int = 1
     phase_down: int = 0
     phase_across: int = 0
+    flipped: int = 0  # whether the filter is read from its last tap to its first
 
     def reach(self) -> tuple[int, int]:
         """The rows and the columns that the dilated filter spans."""
@@ -59,14 +60,14 @@ class Geometry(NamedTuple):
         return self._replace(channels=self.out_channels, multiplier=1)
 
     def transposed(self) -> "Geometry":
-        """With flipped filters, it takes the gradient of `unmultiplied`'s output to that of its input."""
+        """It takes the gradient of `unmultiplied`'s output to that of its input."""
         (down, across), strides = self.reach(), (self.stride_down, self.stride_across)
         top, phase_down = divmod(self.top + 1 - down, strides[0])
         left, phase_across = divmod(self.left + 1 - across, strides[1])
         return self.unmultiplied()._replace(
             height=self.out_height, width=self.out_width, out_height=self.height, out_width=self.width,
             stride_down=1, stride_across=1, upsampling_down=strides[0], upsampling_across=strides[1],
-            top=-top, left=-left, phase_down=phase_down, phase_across=phase_across,
+            top=-top, left=-left, phase_down=phase_down, phase_across=phase_across, flipped=1,
         )  # fmt: skip
 
     def output_shape(self, batch: int) -> tuple[int, int, int, int]:

@@ -1,9 +1,10 @@
 """Checks a call's tensors, and runs the kernels of both passes on them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from ops.backend.runtime.checks import FLOATS, dense, kernels_for
 from ops.backend.runtime.plans import MOST_BATCHES, CallPlan, allocator, planned
 from ops.depthwise import torch_form
 from ops.depthwise.activations import IN_TORCH
-from ops.depthwise.geometry import Geometry, check_column
-from ops.depthwise.options import Options, Stages
+from ops.depthwise.geometry import Geometry, check_column, is_channels_last
+from ops.depthwise.options import Options, Stages, TapSums
 from ops.depthwise.tiling import Tile, requested, tuned_tile, why_general, why_torch_backward
 
 
@@ -71,52 +72,75 @@ def _plan_forward(
 def _plan_backward(
     tensors: tuple[Tensor, ...], needed: tuple[bool, ...], options: Options
 ) -> CallPlan[list[Tensor]]:
-    x, scaled = tensors[1], len(tensors) > 3
-    g, dtype, device = options.geometry(x, tensors[2]), x.dtype, x.device
+    (_, x, weight), scaled = tensors[:3], len(tensors) > 3
+    g, memory_format, permuted = options.geometry(x, weight), options.memory_format(), options.channels_last
     of_input = _convolution(x, g.transposed(), Stages(scaled), options, _tile(x, g, options, "input"))
-    kernels, weight_tile = kernels_for("ops.depthwise", device), _tile(x, g, options, "weight")
-    memory_format, reason = options.memory_format(), why_torch_backward(g)
-    axis, taps_first = (3, True) if g.channels_last and not options.channels_last else (1, False)
+    of_parameters = _parameter_gradients(x, weight, g, scaled, options) if any(needed[1:]) else None
+    axis, reason = _channel_axis(options), why_torch_backward(g)
 
-    @functools.lru_cache(MOST_BATCHES)
-    def of_weight(batch: int, misalignment: int) -> Any:
-        return kernels.weight_launcher(
-            dtype, device, g.unmultiplied(), weight_tile(batch), batch, misalignment
-        )
-
-    def input_gradient(gradient: Tensor, weight: Tensor, *scale: Tensor) -> Tensor:
-        filters = weight.permute(2, 3, 0, 1) if options.channels_last else weight
-        found = of_input(gradient, filters.contiguous().flip((0, 1) if g.channels_last else (2, 3)), *scale)
-        return found if g.multiplier == 1 else found.unflatten(axis, (-1, g.multiplier)).sum(axis + 1)
-
-    def other_gradients(gradient: Tensor, x: Tensor, weight: Tensor, *scale: Tensor) -> list[Tensor | None]:
-        x = x if g.multiplier == 1 else x.repeat_interleave(g.multiplier, axis)
-        x = x.contiguous(memory_format=memory_format)
-        sums = of_weight(len(x), (x.data_ptr() | gradient.data_ptr()) % 16)(x.data_ptr(), gradient.data_ptr())
-        taps, of_scale = sums[:-1], None
-        if needed[2]:
-            of_scale = (
-                taps * (weight if taps_first else weight.permute(2, 3, 0, 1)).reshape(taps.shape)
-            ).sum(0)
-        taps = taps * scale[0] if scale else taps
-        return [(taps if taps_first else taps.t()).view(weight.shape), of_scale, sums[-1]]
+    def by_torch(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor | None = None) -> list[Tensor]:
+        found = torch_form.gradients(gradient, x, weight, scale, needed, options)
+        forms = torch.empty_like(x, memory_format=memory_format), torch.empty_like(weight)
+        columns = (x.new_empty(g.out_channels) for _ in range(2))
+        each = zip((*forms, *columns), found, needed, strict=True)
+        return [form.copy_(cast(Tensor, one)) for form, one, is_needed in each if is_needed]
 
     def run(gradient: Tensor, x: Tensor, weight: Tensor, *scale: Tensor) -> list[Tensor]:
-        found: Sequence[Tensor | None]
         if reason or not (gradient.numel() and x.numel()):
-            found = torch_form.gradients(gradient, x, weight, scale[0] if scale else None, needed, options)
-        else:
-            gradient = gradient.contiguous(memory_format=memory_format)
-            found = [input_gradient(gradient, weight, *scale) if needed[0] else None]
-            found += other_gradients(gradient, x, weight, *scale) if any(needed[1:]) else [None] * 3
-        of_x, filters, *columns = (
-            one if is_needed else None for one, is_needed in zip(found, needed, strict=True)
-        )
-        results = [] if of_x is None else [of_x.contiguous(memory_format=memory_format)]
-        results += [] if filters is None else [torch.empty_like(weight).copy_(filters)]
-        return results + [one.to(dtype, copy=True) for one in columns if one is not None]
+            return by_torch(gradient, x, weight, *scale)
+        gradient, results = gradient.contiguous(memory_format=memory_format), []
+        if needed[0]:
+            found = of_input(
+                gradient, (weight.permute(2, 3, 0, 1) if permuted else weight).contiguous(), *scale
+            )
+            if g.multiplier > 1:
+                found = found.unflatten(axis, (-1, g.multiplier)).sum(axis + 1)
+                found = found.contiguous(memory_format=memory_format)
+            results.append(found)
+        if of_parameters:
+            results += itertools.compress(of_parameters(gradient, x, weight, *scale), needed[1:])
+        return results
 
     return run
+
+
+def _parameter_gradients(
+    x: Tensor, weight: Tensor, g: Geometry, scaled: bool, options: Options
+) -> Callable[..., tuple[Any, ...]]:
+    """A function that gives the gradients of the weight, of any scale and of the shift."""
+    dtype, device, tile = x.dtype, x.device, _tile(x, g, options, "weight")
+    kernels, empty = kernels_for("ops.depthwise", device), allocator(device)
+    axis, memory_format = _channel_axis(options), options.memory_format()
+    wanted = TapSums(torch.promote_types(dtype, torch.float32) if scaled else dtype, taps_first=axis == 3)
+    size, usual = tuple(weight.shape), torch.empty_like(weight)
+    is_contiguous = usual.is_contiguous()
+    strides = (usual if is_contiguous else usual.contiguous()).stride()
+    taps, by_channel = ((0, 1), weight.shape[2:]) if wanted.taps_first else ((2, 3), (*size[:2], 1, 1))
+
+    @functools.lru_cache(MOST_BATCHES)
+    def launcher(batch: int, misalignment: int) -> Any:
+        return kernels.weight_launcher(
+            dtype, device, g.unmultiplied(), wanted, tile(batch), batch, misalignment
+        )
+
+    def run(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor | None = None) -> tuple[Any, ...]:
+        x = x if g.multiplier == 1 else x.repeat_interleave(g.multiplier, axis)
+        x = x.contiguous(memory_format=memory_format)
+        of_weight, of_shift = empty(size, strides, wanted.dtype), empty((g.out_channels,), (1,), wanted.dtype)
+        source, incoming, of_scale = x.data_ptr(), gradient.data_ptr(), None
+        launcher(x.shape[0], (source | incoming) % 16)(source, incoming, of_weight, of_shift)
+        if scale is not None:
+            of_scale, of_shift = (of_weight * weight).sum(taps).flatten().to(dtype), of_shift.to(dtype)
+            of_weight = of_weight * scale.reshape(by_channel)
+        if scale is not None or not is_contiguous:
+            of_weight = torch.empty_like(weight).copy_(of_weight)
+        return of_weight, of_scale, of_shift
+
+    return run
+
+
+def _channel_axis(options: Options) -> int:
+    return 3 if is_channels_last(options.layout) else 1
 
 
 def _tile(like: Tensor, g: Geometry, options: Options, role: str) -> Callable[[int], Tile]:

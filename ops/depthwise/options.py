@@ -21,6 +21,13 @@ class Stages(NamedTuple):
         return self.scaled, self.shifted, self.activation == "relu"
 
 
+class TapSums(NamedTuple):
+    """How the weight's kernel leaves its sums."""
+
+    dtype: torch.dtype
+    taps_first: bool  # as `[taps, channels]`, and not the other way round
+
+
 class Options(NamedTuple):
     """As they were given."""
 

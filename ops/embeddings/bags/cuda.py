@@ -1,6 +1,8 @@
 """CUDA kernels."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -38,6 +40,7 @@ from ops.backend.codegen.warp import (
     thread_index,
 )
 from ops.backend.layout import Definition, Pointer, helper, record
+from ops.backend.runtime.plans import MOST_BATCHES
 from ops.embeddings.bags.arithmetic import (
     PRUNED,
     Form,
@@ -77,14 +80,18 @@ GAP = 4
 # Subnormal codes times scales in the first unit give sums in the second, each times its code's place value.
 SCALE_UNIT, SUM_UNIT = 2.0**100, 2.0 ** (100 - 149)
 INVERSE = -1
+# Bags of this mean length are split, until a launch has so many threads or a part so few indices. These are
+# fixed, so that every GPU adds in the same order.
+LONG_BAG, MOST_SPLIT_THREADS, SHORTEST_PART = 128, 1 << 17, 32
 
 REPAIR_THREADS = 128
 MOST_REPAIR_WARPS = 1024
 
 
 class Blocks(NamedTuple):
-    chunks: int  # the threads of a bag
+    chunks: int  # the threads of a bag, or of each of its parts
     bags: int  # in a block
+    log_parts: int
     log_lanes: int  # those of a bag's threads that write its result
 
 
@@ -113,21 +120,33 @@ def launcher(
 ) -> Callable[..., None]:
     """Returns a function of the fields of `Lookup` before `entries`."""
     aligned = not any(table.dim % PIECE for table in tables)
-    batch_at, weighted_at = map(Lookup._fields.index, ("batch", "weighted"))
+    sizes_of = operator.itemgetter(*map(Lookup._fields.index, ("num_indices", "batch", "weighted")))
+
+    @functools.lru_cache(MOST_BATCHES)
+    def launches(batch: int, weighted: bool, most_parts: int) -> list[Callable[..., None]]:
+        found = []
+        for group in groups:
+            entries, slots = len(group.entries), BLOCK_THREADS // group.chunks
+            parts = min(most_parts, slots, MOST_SPLIT_THREADS // (entries * batch * group.chunks))
+            log_parts = max(parts.bit_length() - 1, 0)
+            lanes = min(group.chunks << log_parts, WARP)
+            blocks = Blocks(group.chunks, slots >> log_parts, log_parts, lanes.bit_length() - 1)
+            kernel = _lookup(form, group.bits, group.is_float8, weighted, aligned, log_parts > 0)
+            count = -(-entries * batch // blocks.bags)
+            found.append(kernel.on(device.index, count, group.entries.data_ptr(), entries, *blocks))
+        return found
 
     def launch(*fields: int) -> None:
-        for group in groups:
-            entries, bags = len(group.entries), BLOCK_THREADS // group.chunks
-            blocks = Blocks(group.chunks, bags, min(group.chunks, WARP).bit_length() - 1)
-            kernel = _lookup(form, group.bits, group.is_float8, bool(fields[weighted_at]), aligned)
-            count = -(-entries * fields[batch_at] // bags)
-            kernel.on(device.index, count)(*fields, group.entries.data_ptr(), entries, *blocks)
+        indices, batch, weighted = sizes_of(fields)
+        length = indices // (batch * len(tables))
+        for one in launches(batch, bool(weighted), length // SHORTEST_PART if length >= LONG_BAG else 1):
+            one(*fields)
 
     return launch
 
 
 @backend.kernel(BLOCK_THREADS, BLOCKS_PER_SM)
-def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: bool) -> Definition:
+def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: bool, split: bool) -> Definition:
     size, output_bits, coded = chunk_bytes(bits), form.output_bits, bits <= 8 and not is_float8
     lanes, header_lanes = 8 * size // bits, 8 * header_bytes(bits, is_float8) // bits
     # Scaled sums are exact for any float16 scale and bias, but a sample's weight could overflow them.
@@ -141,22 +160,30 @@ def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: boo
         """A thread adds up one chunk of each row of a bag, in registers, with ROWS rows in flight.
 
         It needs no other thread for that, so a bag takes only as many as its rows have chunks. The sums then
-        go through shared memory, to be written, or quantised, by neighbouring lanes.
+        go through shared memory, to be written, or quantised, by neighbouring lanes. A `split` bag has such
+        threads for each of its parts, and those of the first add the others' sums to theirs.
         """
         shared = shared_array(float32, shared_floats)
         local = int32(uint32(cuda.threadIdx.x) // uint32(blocks.chunks))
         chunk = uint32(cuda.threadIdx.x - local * blocks.chunks)
-        live, entry, sample = _bag(task, blocks, local)
+        log_parts = blocks.log_parts & 15 if split else 0
+        part = local & ((1 << log_parts) - 1)
+        live, entry, sample = _bag(task, blocks, local >> log_parts)
         skipped = 0 if entry.first_byte else header_lanes
-        if live and chunk * lanes < skipped + entry.dim:
+        is_used = live and chunk * lanes < skipped + entry.dim
+        if is_used:
             at, stop = bag_bounds(task, entry, sample)
+            factor = pooling_factor(task, int32(stop - at))
+            if split:
+                length = max(stop - at, 0)
+                at, stop = at + (length * part >> log_parts), at + (length * (part + 1) >> log_parts)
             table, own = (
                 kept_in_registers(advance(task.weights, entry.start)),
                 uint32(entry.first_byte + chunk * size),
             )
             indices, left = advance(task.indices, at), int32(stop - at)
             sample_weights = advance(task.sample_weights, at)
-            sums, factor, bad = splat(0, lanes), pooling_factor(task, left), uint32(0)
+            sums, bad = splat(0, lanes), uint32(0)
             index, weight, header = (
                 local_array(task.indices, ROWS),
                 local_array(float32, ROWS),
@@ -202,13 +229,21 @@ def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: boo
             if not own:
                 count_bad(task, bad)
         cuda.syncthreads()
+        if split:
+            if is_used and not part:
+                total = splat(0, lanes)
+                for other in range(1 << log_parts):
+                    place = (cuda.threadIdx.x + other * blocks.chunks) * (lanes + GAP)
+                    total = muladd(decode(read(shared, place, lanes, 16), shared), float32(1), total)
+                write(shared, cuda.threadIdx.x * (lanes + GAP), encode(total, shared), 16)
+            cuda.syncthreads()
 
         step = uint32(1 << (blocks.log_lanes & 7))
         local, first = cuda.threadIdx.x >> (blocks.log_lanes & 7), uint32(cuda.threadIdx.x & (step - 1))
         live, entry, sample = _bag(task, blocks, local)
         dim, skipped = int32(entry.dim if live else 0), 0 if entry.first_byte else header_lanes
         target = kept_in_registers(advance(task.output, sample * task.output_width + entry.column))
-        before = uint32(local * blocks.chunks * lanes + skipped)
+        before = uint32((local << log_parts) * blocks.chunks * lanes + skipped)
         if output_bits:
             low, high, piece = splat(math.inf, PIECE), splat(-math.inf, PIECE), first
             while piece < pieces_in(dim):

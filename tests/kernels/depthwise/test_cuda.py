@@ -19,7 +19,7 @@ from tests.kernels.depthwise.support import (
 from tests.kernels.embeddings.support import assert_same
 
 pytest.importorskip("numba_cuda")
-from ops.depthwise import cuda
+from ops.depthwise import cuda, cuda_totals
 from ops.depthwise.arithmetic import Axis, Form
 from ops.depthwise.cuda_nchw import Pieces
 from ops.depthwise.nhwc import Lanes
@@ -35,6 +35,7 @@ KERNELS = [
     cuda._nhwc(Form(FLOAT, Axis(1, 1, 1), Axis(2, 1, 9), banded=True), False, Lanes(1)),
     cuda._nchw_weight(Form(HALF, Axis(2, 1, 3), Axis(8, 1, 3)), Pieces(8, 1, 8)),
     cuda._nhwc_weight(Form(HALF, Axis(2, 2, 3), Axis(2, 2, 3)), 2),
+    cuda_totals._totals(BFLOAT),
 ]
 
 

@@ -127,9 +127,9 @@ def test_gradients_have_the_same_bits_from_run_to_run(layout, device):
     assert_same(others, [first] * 3)
 
 
-def test_the_backward_pass_is_two_kernels_of_ours(launched):
+def test_the_backward_pass_is_three_kernels_of_ours(launched):
     gradients(depthwise_conv2d, arguments("NCHW"), TENSORS)
-    assert ["weight" in name for name in launched] == [False, False, True]
+    assert ["weight" in name or "totals" in name for name in launched] == [False, False, True, True]
 
 
 def test_an_activation_that_is_not_fused_has_its_gradient():

@@ -51,6 +51,23 @@ def test_matches_the_reference(place, tables, batch, length, weighted, pooling, 
     torch.testing.assert_close(plain, result, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("dims", "kinds", "weighted", "pooling"),
+    [([128, 20], "int4", False, "sum"), ([12, 2000], ["int8", "fp16"], True, "mean")],
+)
+def test_long_bags_are_right_and_give_the_same_bits_each_time(place, dims, kinds, weighted, pooling):
+    described, (indices, offsets) = bags(dims, kinds, batch=4, length=200, device=place)
+    offsets[1:3] = torch.tensor([0, 3])  # which leaves some parts empty
+    indices[::7], indices[1::50] = -1, 99
+    weights = normal(len(indices), dtype=torch.float32, device=place) if weighted else None
+    module, result = assert_right(described, (indices, offsets), weights, pooling)
+    assert module.bounds_check_warning.item() == len(indices[1::50])
+    assert_same(module(indices, offsets, weights), result)
+    if not weighted:
+        quantised = Bag(*described, pooling, torch.uint8)(indices, offsets)
+        assert_same(quantised, quantize_reference.quantize(result, dims, 8))
+
+
 def test_odd_dimensions_and_rows_wider_than_a_block(place):
     assert_right(*bags([1, 7, 301, 8200, 4099], ["int4", "int8", "int4", "int4", "fp16"], 2, 2, device=place))
 

@@ -32,8 +32,9 @@ LOOKUP_FORMS = [
 ]
 KERNELS = [
     *(kernel(*form) for kernel in (rows._quantize, rows._restore) for form in ROW_FORMS),
-    *(lookups._lookup(lookups.Form(*form), bits, False, *rest) for form, bits, *rest in LOOKUP_FORMS),
-    lookups._lookup(lookups.Form(NARROW, NARROW, FLOAT, 0), 8, True, False, True),
+    *(lookups._lookup(lookups.Form(*form), bits, False, *rest, False) for form, bits, *rest in LOOKUP_FORMS),
+    lookups._lookup(lookups.Form(NARROW, NARROW, FLOAT, 0), 8, True, False, True, False),
+    lookups._lookup(lookups.Form(NARROW, NARROW, FLOAT, 0), 4, False, False, True, True),
     lookups._translate(WIDE, NARROW),
     *(kernel(dtype) for kernel in (lookups._find_highest, lookups._repair) for dtype in (NARROW, WIDE)),
 ]
