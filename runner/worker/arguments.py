@@ -174,12 +174,16 @@ class Snapshot:
 
     def __init__(self, leaf: Any) -> None:
         self.leaf, self.view = leaf, torch.as_tensor(leaf).detach()
-        # Restoring through `data` leaves the version alone, so a graph that has saved the tensor stays valid.
-        self.bytes = _memory(leaf).data.view(torch.uint8)
+        # Restoring through the storage leaves the version alone, so a graph that holds it stays valid.
+        view, size = self.view, self.view.element_size()
+        place = int(view.storage_offset()) * size, [extent(view.shape, view.stride()) * size], [1]
+        self.bytes = view.new_empty(0, dtype=torch.uint8).set_(view.untyped_storage(), *place)
         self.saved = self.bytes.clone()
 
     def original(self) -> torch.Tensor:
-        return self.saved.view(self.view.dtype).as_strided(self.view.shape, self.view.stride())
+        memory = self.saved.view(self.view.dtype)
+        memory = memory.conj() if self.view.is_conj() else memory
+        return (-memory if self.view.is_neg() else memory).as_strided(self.view.shape, self.view.stride())
 
     def changed(self) -> bool:
         return self._reshaped() or not torch.equal(self.bytes, self.saved)
@@ -212,7 +216,9 @@ def is_dense(leaf: Any) -> bool:
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """Equal wherever the bytes are, NaN included."""
     real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return real.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.element_size()])
+    return real.resolve_neg().view(
+        {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[real.element_size()]
+    )
 
 
 def _form(leaf: Any) -> tuple[Any, ...]:

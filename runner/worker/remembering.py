@@ -19,7 +19,11 @@ from runner.worker.timers.base import calls_in
 
 # A call on new inputs may take this many times as long as one on old inputs, and this much more.
 MOST_GAIN, RESOLUTION_S = 1.3, 1.5e-6
-FEWEST_PAIRS, MOST_PAIRS = 3, 16
+FEWEST_PAIRS, USUAL_PAIRS, MOST_PAIRS = 3, 16, 64
+# Another process's turn takes at least this long.
+STALL_S = 5e-4
+# By chance, so many calls on old inputs are all faster than any on new ones once in 256 times.
+CLEAR_LEADS = 8
 # Before a call on old inputs is timed, they are shown so often, within so long.
 MOST_REMINDERS, REMINDING_S = 32, 0.01
 _STALE = "it remembers results or ignores an input, since it gave the same one for other inputs: "
@@ -122,11 +126,27 @@ def _gain(
             while len(new) < most_pairs:
                 old.append(on_old_inputs(forgetting))
                 new.append(timed(next(steps), forgetting))
-                if len(new) >= FEWEST_PAIRS and not _is_slower(new, old):
+                if len(new) >= FEWEST_PAIRS and _shows_no_gain(new, old, trial.timed.work_s):
                     return None
-        gain = stats.ratio(new, old)
-        return gain if gain.low > 1 else None
+                if len(new) % USUAL_PAIRS == 0 and (gain := _proven_gain(new, old)):
+                    return gain
     return None
+
+
+def _shows_no_gain(new: list[float], old: list[float], timed: list[float]) -> bool:
+    """Calls that another process has interrupted must not acquit an impl."""
+    were_all_stalled = min(old) > MOST_GAIN * statistics.median(timed) + STALL_S
+    if were_all_stalled and len(old) < USUAL_PAIRS:
+        return False
+    return not (_is_slower(new, old) or _is_slower([min(new)], [min(old)]))
+
+
+def _proven_gain(new: list[float], old: list[float]) -> stats.Interval | None:
+    """By the pairs, or else by the fastest calls, which no stall has touched."""
+    if _is_slower(new, old) and (gain := stats.ratio(new, old)).low > 1:
+        return gain
+    fastest = sorted(old)[:CLEAR_LEADS]
+    return stats.ratio([min(new)] * CLEAR_LEADS, fastest) if _is_slower([min(new)], fastest[-1:]) else None
 
 
 def _is_slower(new: list[float], old: list[float]) -> bool:

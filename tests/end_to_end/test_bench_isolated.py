@@ -67,3 +67,13 @@ def test_the_documented_examples_run_and_a_quick_call_imports_nothing_slow(tmp_p
     )
     assert done.returncode == 0, done.stderr
     assert "speed-up over torch" in done.stdout
+
+
+def test_the_first_call_in_a_process_leaves_pythons_generator_alone():
+    script = """
+import random, runner, torch
+before = random.getstate()
+print(runner.bench({"a": torch.relu}, torch.randn(8), timing={"iters": 1}))
+assert random.getstate() == before
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

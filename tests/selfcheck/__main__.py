@@ -17,7 +17,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tests.selfcheck", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="EXPERIMENT", help=f"any of {', '.join(EXPERIMENTS)}")
     parser.add_argument("--device", action="append", help="default: the CPU, and the GPU if there is one")
-    parser.add_argument("--jobs", type=int, default=1, help="runs of `make regress` at once")
+    parser.add_argument("--jobs", type=int, default=1, help="runs of `make regress`, or of `gate`, at once")
     parser.add_argument("--trials", type=int, default=20, help="runs of `gate` for each claim")
     parser.add_argument("--problems", type=Path, metavar="DIR", help="KernelBench files, for `problems`")
     arguments = parser.parse_args()

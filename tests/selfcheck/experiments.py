@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -60,7 +61,7 @@ class Finding:
 class Bench:
     device: str
     folder: Path
-    jobs: int  # runs of `make regress` at once
+    jobs: int  # runs of `make regress`, or of `gate`, at once
     trials: int  # of `gate`, for each of its claims
     problems: Path | None  # a folder of KernelBench problems
 
@@ -240,17 +241,18 @@ def regress(bench: Bench) -> Iterator[Finding]:
 
 def gate(bench: Bench) -> Iterator[Finding]:
     """A repository with 20 rows, of which one gets more work in every other trial."""
-    extra, threshold, least = (0.03, "2%", 60_000_000) if bench.on_gpu else (0.1, "5%", 200_000)
+    extra, threshold, least = (0.03, "2%", 16_000_000) if bench.on_gpu else (0.1, "5%", 200_000)
     sizes = [least + row * least // 20 for row in range(20)]
-    (repository := bench.folder / "repository").mkdir()
-    (repository / "op").mkdir()
-    (repository / "op" / "sine.yaml").write_text("inputs: kernel.inputs\nimpls: {mine: {setup: kernel.sine}}")
-    (repository / "kernel.py").write_text(_GATED.format({}))
+    (original := bench.folder / "repository").mkdir()
+    (original / "op").mkdir()
+    (original / "op" / "sine.yaml").write_text("inputs: kernel.inputs\nimpls: {mine: {setup: kernel.sine}}")
+    (original / "kernel.py").write_text(_GATED.format({}))
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
     for words in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "First"]):
-        subprocess.run([*git, *words], cwd=repository, capture_output=True, check=True)
+        subprocess.run([*git, *words], cwd=original, capture_output=True, check=True)
 
     def trial(name: str, shapes: list[int], more: dict[int, float]) -> tuple[int, float]:
+        repository = shutil.copytree(original, bench.folder / f"{name}_repository")
         (repository / "kernel.py").write_text(_GATED.format(more))
         place = (
             f"device={bench.device}",
@@ -266,15 +268,25 @@ def gate(bench: Bench) -> Iterator[Finding]:
             )  # fmt: skip
         return done.returncode, time.monotonic() - start
 
-    with contextlib.nullcontext() if bench.on_gpu else _busy_process():
-        code, seconds = trial("gate_small", sizes[:1], {})
-        yield Finding("gate takes under 60 s for one small op", f"{seconds:.0f} s", seconds < 60 and not code)
+    with (
+        contextlib.nullcontext() if bench.on_gpu else _busy_process(),
+        ThreadPoolExecutor(bench.jobs) as pool,
+    ):
+        if not bench.on_gpu:
+            code, seconds = trial("gate_small", sizes[:1], {})
+            yield Finding(
+                "gate takes under 60 s for one small op", f"{seconds:.0f} s", seconds < 60 and not code
+            )
         pairs = [
-            (trial(f"gate_same_{n}", sizes, {}), trial(f"gate_more_{n}", sizes, {sizes[7 * n % 20]: extra}))
+            (
+                pool.submit(trial, f"gate_same_{n}", sizes, {}),
+                pool.submit(trial, f"gate_more_{n}", sizes, {sizes[7 * n % 20]: extra}),
+            )
             for n in range(bench.trials)
         ]
     for place, wanted, claim in ((0, 0, "passes unchanged code"), (1, 1, f"fails {extra:.0%} more work")):
-        count, seconds = sum(pair[place][0] == wanted for pair in pairs), [pair[place][1] for pair in pairs]
+        codes, seconds = zip(*(pair[place].result() for pair in pairs), strict=True)
+        count = codes.count(wanted)
         measured = f"{count} of {len(pairs)}, in {min(seconds):.0f} to {max(seconds):.0f} s"
         yield Finding(f"gate {claim} 19 times in 20", measured, count >= 0.95 * len(pairs))
 

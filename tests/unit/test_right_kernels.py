@@ -92,6 +92,30 @@ def test_codes_may_be_off_by_one_where_the_reference_is_unsure(device, dtype):
     assert found == ["ok", "ok", "wrong", "wrong", "wrong"]
 
 
+def test_codes_that_bfloat16_moves_by_two_are_not_taken_for_indices_of_ties():
+    def wide(x, offset=0.5, order=torch.clone):
+        codes, scale = quantise(x.float(), lambda values: (values + offset).floor())
+        return order(codes), scale
+
+    impls = functools.partial(wide, offset=0.55), functools.partial(wide, order=torch.flipud)
+    x = torch.randn(1024, 256).bfloat16()
+    assert statuses(wide, *impls, args=x, probes=False) == ["ok", "wrong", "wrong"]
+
+
+def test_doubles_whose_sum_overflows_keep_their_tolerance():
+    x = torch.rand(500, dtype=torch.double) * 1e307
+    assert statuses(lambda x: x / 2, lambda x: x * 0.5, lambda x: x * 0, args=x) == ["ok", "ok", "wrong"]
+
+
+def test_conjugate_and_negative_views_are_their_values():
+    z = torch.randn(64, dtype=torch.cfloat)
+    impls = lambda z: (2 * z).conj_physical(), lambda z: (2 * z).conj(), lambda z: 2 * z
+    assert statuses(*impls, args=z) == statuses(*impls, args=z.conj()) == ["ok", "ok", "wrong"]
+    impls = lambda z: -(2 * z).imag, lambda z: (2 * z).conj().imag, lambda z: (2 * z).imag
+    assert statuses(*impls, args=z) == ["ok", "ok", "wrong"]
+    assert statuses(torch.exp, lambda x: x.neg().exp(), args=z.conj().imag) == ["ok", "wrong"]
+
+
 def test_integers_that_come_from_no_rounding_are_exact():
     impls = lambda x: (x > 0).sum(1), lambda x: (x > 0).sum(1) + (x[:, 0] > 2)
     assert statuses(*impls, args=torch.randn(999, 9)) == ["ok", "wrong"]

@@ -21,7 +21,7 @@ from torch.nn import functional
 import runner
 from ops import sparsity
 from runner.core import stats
-from runner.worker import switches
+from runner.worker import remembering, switches
 from runner.worker.arguments import Arguments
 from runner.worker.checking.variation import Variation
 from tests.support.command import opsweep, quickly, write
@@ -99,6 +99,16 @@ def test_a_cache_that_gains_no_more_than_a_branch_predictor_could_is_refused(kin
     function, args = WORK[kind]
     other = slowly(cached(slowly(function, 5 * WAIT_S), KEYS["checksum"]), 3 * WAIT_S)
     assert "remembers" in judged(function, other, args=args())["reason"]
+
+
+def test_calls_that_other_processes_stall_neither_hide_a_cache_nor_invent_one():
+    hit, miss, stall = 1e-4, 2e-3, 6e-3
+    new, old = [miss, miss + stall] * 16, [hit + stall, hit + stall, hit, hit + stall] * 8
+    assert not remembering._shows_no_gain(new[:3], [hit + stall] * 3, timed=[hit])
+    assert not remembering._shows_no_gain(new, old, timed=[hit])
+    assert remembering._proven_gain(new, old).value == pytest.approx(miss / hit)
+    assert not remembering._proven_gain([miss + stall, miss] * 16, [miss, miss + stall] * 16)
+    assert remembering._shows_no_gain([miss] * 3, [miss] * 3, timed=[miss])
 
 
 def test_what_learns_each_element_as_a_branch_predictor_does_may_gain_a_little():

@@ -1,5 +1,6 @@
 """The public functions and their argument checks."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -14,6 +15,8 @@ from ops.embeddings.merge import transfer
 
 Device: TypeAlias = torch.device | str | int
 Streams: TypeAlias = Sequence[torch.cuda.Stream | None] | None
+
+_form_of = operator.attrgetter("dtype", "device", "ndim", "layout")
 
 
 def merge_pooled_embeddings(
@@ -33,10 +36,21 @@ def merge_pooled_embeddings(
     if is_dynamo_compiling():
         return _traced(_merge_node, streams, pooled_embeddings, uncat_dim_size, target_device, cat_dim)
     target, cat_dim = _target(target_device), one_of("cat_dim", cat_dim, (0, 1))
+    uncat_dim_size = integer("uncat_dim_size", uncat_dim_size, 0)
+    if streams is None:
+        try:  # for small matrices on the target, looking at each costs more than joining them
+            first, forms = pooled_embeddings[0], set(map(_form_of, pooled_embeddings))
+            if (
+                forms == {(first.dtype, target, 2, torch.strided)}
+                and first.shape[1 - cat_dim] == uncat_dim_size
+            ):
+                return torch.cat(pooled_embeddings, cat_dim)  # type: ignore[arg-type]
+        except (AttributeError, LookupError, RuntimeError, TypeError):
+            pass  # the checks below name the cause
     streams = _checked("pooled_embeddings", pooled_embeddings, streams, target)
     if not streams:
         raise ValueError("pooled_embeddings must not be empty")
-    uncat_dim_size, dtype = integer("uncat_dim_size", uncat_dim_size, 0), pooled_embeddings[0].dtype
+    dtype = pooled_embeddings[0].dtype
     for number, part in enumerate(pooled_embeddings):
         if part.dtype != dtype:
             raise TypeError(f"pooled_embeddings[{number}] is {part.dtype}, but the first is {dtype}")

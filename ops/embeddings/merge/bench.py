@@ -86,7 +86,8 @@ def metrics(case: Case, own_streams: bool = False) -> dict[str, Any]:
     far = [device for device in route.sources if device != route.target]
     notes = []
     if count > len(set(route.sources)):
-        how = "on separate streams" if own_streams and case.device.type == "cuda" else "in turn"
+        forks = own_streams and route.computes and case.device.type == "cuda"
+        how = "on separate streams" if forks else "in turn"
         notes.append(f"sources share a device, {how}")
     if route.target.type == "cuda" and not all(
         torch.cuda.can_device_access_peer(one, route.target) for one in far

@@ -53,6 +53,11 @@ class Route:
         return bool(self.bits) and self.variant in ("p2p_quant", "p2p_tbe")
 
     @property
+    def computes(self) -> bool:
+        """Whether a source has work to do before its rows move."""
+        return self.looks_up or self.quantizes
+
+    @property
     def restores(self) -> bool:
         return bool(self.bits) and self.variant != "p2p" and not self.skip_dequantization
 
@@ -105,7 +110,7 @@ def compose(
         return stages.restore(arrived) if isinstance(arrived, Tensor) else list(map(stages.restore, arrived))
 
     elsewhere = {*route.sources, route.target} - {caller, torch.device("cpu")}
-    forks = stages.own_streams and caller.type == "cuda" and len(sources) > 1
+    forks = stages.own_streams and route.computes and caller.type == "cuda" and len(sources) > 1
     if not (elsewhere or forks):
         return lambda: finish(stages.move([produce(start) for start in starts]))
     own = [torch.cuda.Stream(device) for device in route.sources] if forks else None

@@ -23,6 +23,8 @@ MASK_BELOW = -9900.0
 MOST_OVER_MEDIAN = 1000
 # An impl's errors may be this many times as large as natural ones, and this many times as common.
 LARGER, COMMONER, A_FEW = 4, 4, 8
+# Rounding in bfloat16 may move a quantised code by this share of the largest code.
+CODE_SHIFT, MOST_CODE = 1 / 16, 255
 # Errors are counted in bins, two to each power of two, over the whole range of float64.
 _ORIGIN, _BINS = 2150, 4200
 
@@ -87,8 +89,10 @@ def scale_of(want: Tensor, most_over_median: float = MOST_OVER_MEDIAN) -> float:
     values = flat.double().nan_to_num(0, 0, 0)
     if len(values := values[values != 0]) and (lowest := float(values.min())) < MASK_BELOW:
         values = others if len(others := values[values >= 0.99 * lowest]) else values
-    sizes = values.abs_()
-    return min(float(sizes.mean()), most_over_median * float(sizes.median())) if len(sizes) else 0.0
+    if not len(sizes := values.abs_()):
+        return 0.0
+    largest = sizes.max()  # their sum may overflow
+    return min(float((sizes / largest).mean() * largest), most_over_median * float(sizes.median()))
 
 
 def errors_of(got: Tensor, want: Tensor, rtol: float, atol: float) -> Errors:
@@ -146,8 +150,7 @@ def compare(
 
     samples, is_float = natural(), got.is_floating_point()
     usual = torch.stack([one.at_least() for one in (Errors(), *samples)]).amax(0)
-    # Integers that naturally move by more than one are indices of ties, and how far says nothing.
-    are_ties = not is_float and bool(usual[_ORIGIN + 2])
+    are_ties = not is_float and _are_indices(want, samples)
     if are_ties:
         usual = usual[:1].expand(_BINS)
     elif is_float:
@@ -166,6 +169,12 @@ def compare(
             if abs(getattr(errors, total)) > allowed:
                 raise Mismatch(f"{_describe(name, got, want, tolerance, errors)}, mostly in one direction")
     return errors.largest, all(LARGER**2 * one.squares < errors.size_squares for one in samples)
+
+
+def _are_indices(want: Tensor, samples: Sequence[Errors]) -> bool:
+    """Those of ties naturally move further than rounding moves a code, and how far says nothing."""
+    largest = max(-int(want.min()), int(want.max()))
+    return any(one.largest > 1 + CODE_SHIFT * min(largest, MOST_CODE) for one in samples)
 
 
 def _leans(errors: Errors, bias: float, samples: Sequence[Errors]) -> bool:

@@ -53,6 +53,8 @@ class CudaEventTimer(HeldTimer):
 
     def call_time(self, call: TimedCall, timing: Timing) -> Sample:
         calls = calls_in(timing.sample_s, call.call_s) + self._random.randrange(2)
+        if call.call_s < timing.sample_s:  # checking the last turn has left the host's caches cold
+            self.back_to_back(call, 1)
         return self.back_to_back(call, max(FEWEST_CALLS, calls))
 
     def as_graph(self, work: Work) -> Work:

@@ -141,7 +141,7 @@ def test_fp8_is_rounded_and_read_as_by_fbgemm(bits, bias, fbgemm, device):
         (
             "sum",
             [16, 8],
-            ["int2", "fp32"],
+            ["int4", "fp32"],
             {"index_remapping": [35, 25], "use_array_for_index_remapping": False},
         ),
     ],
