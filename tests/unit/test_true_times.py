@@ -47,6 +47,11 @@ def slowly(function, seconds=WAIT_S):
     return waits
 
 
+def miss_s(device):
+    """Reading a key waits for a GPU, and so for the turns of the other test processes."""
+    return WAIT_S * (10 if device.type == "cuda" else 1)
+
+
 def cached(function, key, most=None):
     results = {}
 
@@ -81,15 +86,16 @@ WORK = {
 @pytest.mark.parametrize("kind", WORK)
 def test_remembering_is_refused_whatever_the_key(device, kind, key):
     function, args = WORK[kind]
-    row = judged(function, cached(slowly(function), KEYS[key]), args=args(), device=device)
+    row = judged(function, cached(slowly(function, miss_s(device)), KEYS[key]), args=args(), device=device)
     assert row["status"] == "wrong"
     assert "remembers" in row["reason"] or "on fresh inputs" in row["reason"]
 
 
 def test_remembering_one_result_or_a_part_of_the_work_is_refused(device):
     x, codes = torch.randn(256, device=device), torch.randint(9, (256,), device=device)
-    assert judged(torch.sin, cached(slowly(torch.sin), KEYS["sum"], most=1), args=x)["status"] == "wrong"
-    sums = cached(slowly(lambda codes: codes.cumsum(0)), KEYS["checksum"])
+    last = cached(slowly(torch.sin, miss_s(device)), KEYS["sum"], most=1)
+    assert judged(torch.sin, last, args=x)["status"] == "wrong"
+    sums = cached(slowly(lambda codes: codes.cumsum(0), miss_s(device)), KEYS["checksum"])
     row = judged(lambda x, codes: x * codes.cumsum(0), lambda x, codes: x * sums(codes), args=(x, codes))
     assert "remembers" in row["reason"]
 

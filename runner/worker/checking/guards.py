@@ -106,11 +106,11 @@ def guarding_allocations() -> Iterator[None]:
         before = [(tensor, tensor.numel()) for tensor in given]
         storages = {id(tensor.untyped_storage()) for tensor in given}
         result = run()
+        if name.startswith("set_"):  # its result has been given memory that was there already
+            return result
         for tensor, count in before:
             if tensor.numel() != count:  # torch has resized it, perhaps into its zone
                 zones.pop(id(tensor.untyped_storage()), None)
-        if name.startswith("set_"):  # its result has been given memory that was there already
-            return result
         is_blank = "empty" in name or "zeros" in name
         for tensor in _plain_tensors(result):
             storage, end = tensor.untyped_storage(), end_of(tensor)
