@@ -49,7 +49,7 @@ def slowly(function, seconds=WAIT_S):
 
 def miss_s(device):
     """Reading a key waits for a GPU, and so for the turns of the other test processes."""
-    return WAIT_S * (10 if device.type == "cuda" else 1)
+    return WAIT_S * (10 if device == "cuda" else 1)
 
 
 def cached(function, key, most=None):

@@ -137,6 +137,8 @@ USES = {
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("use", USES)
 def test_a_converted_model_works_wherever_torchs_does(use, autocast, memory_format, device):
+    if use == "jit.trace" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     theirs = block().to(device, memory_format=memory_format)
     ours, x = convert_(copy.deepcopy(theirs)), images(device, memory_format)
     call = USES[use](ours, images(device, memory_format))
