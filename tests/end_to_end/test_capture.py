@@ -50,14 +50,15 @@ def sweep(tmp_path_factory, device):
     return step, captured(step, tmp_path_factory.mktemp("training"), modules=["RMSNorm", models.Gate])
 
 
-def test_a_training_step_replays_with_no_edit_and_no_failed_row(sweep):
+def test_a_training_step_replays_with_no_edit_and_no_failed_row(sweep, device):
     _, result = sweep
     outcome = swept(result, "sweep=captured", isolate=True)
     outcome.assert_all_ok()
     written = result.operators.query("operator != 'aten::scalar_tensor' or op != ''")  # that one makes -inf
     assert set(outcome.rows.op) == set(written.op)
     assert {"embedding_dense_backward", "nll_loss_backward"} <= set(outcome.rows.op)
-    assert outcome.rows.op.str.contains("addcdiv_").any()  # on a GPU, the optimizer's is `_foreach_addcdiv_`
+    # On a GPU, the optimizer's is `_foreach_addcdiv_`.
+    assert outcome.rows.op.str.match("addcdiv_$" if device == "cpu" else ".*addcdiv_").any()
     assert sum(json.loads(step)["count"] for step in outcome.rows.step) == written.calls.sum()
     assert "Totals over the step" in outcome.out
 

@@ -272,11 +272,8 @@ def gate(bench: Bench) -> Iterator[Finding]:
         contextlib.nullcontext() if bench.on_gpu else _busy_process(),
         ThreadPoolExecutor(bench.jobs) as pool,
     ):
-        if not bench.on_gpu:
-            code, seconds = trial("gate_small", sizes[:1], {})
-            yield Finding(
-                "gate takes under 60 s for one small op", f"{seconds:.0f} s", seconds < 60 and not code
-            )
+        code, seconds = trial("gate_small", sizes[:1], {})
+        yield Finding("gate takes under 60 s for one small op", f"{seconds:.0f} s", seconds < 60 and not code)
         pairs = [
             (
                 pool.submit(trial, f"gate_same_{n}", sizes, {}),

@@ -102,6 +102,12 @@ def test_codes_that_bfloat16_moves_by_two_are_not_taken_for_indices_of_ties():
     assert statuses(wide, *impls, args=x, probes=False) == ["ok", "wrong", "wrong"]
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32], ids=str)
+def test_wide_unsigned_integers_are_judged(dtype):
+    impls = [lambda x, more=more: (x.abs() * 9 + more).long().to(dtype) for more in (0, 0, 1)]
+    assert statuses(*impls, args=torch.randn(999), probes=False) == ["ok", "ok", "wrong"]
+
+
 def test_doubles_whose_sum_overflows_keep_their_tolerance():
     x = torch.rand(500, dtype=torch.double) * 1e307
     assert statuses(lambda x: x / 2, lambda x: x * 0.5, lambda x: x * 0, args=x) == ["ok", "ok", "wrong"]

@@ -16,7 +16,7 @@ from ops.embeddings.merge import transfer
 Device: TypeAlias = torch.device | str | int
 Streams: TypeAlias = Sequence[torch.cuda.Stream | None] | None
 
-_form_of = operator.attrgetter("dtype", "device", "ndim", "layout")
+_form_of = operator.attrgetter("__class__", "requires_grad", "dtype", "device", "ndim", "layout")
 
 
 def merge_pooled_embeddings(
@@ -41,7 +41,7 @@ def merge_pooled_embeddings(
         try:  # for small matrices on the target, looking at each costs more than joining them
             first, forms = pooled_embeddings[0], set(map(_form_of, pooled_embeddings))
             if (
-                forms == {(first.dtype, target, 2, torch.strided)}
+                forms == {(Tensor, False, first.dtype, target, 2, torch.strided)}
                 and first.shape[1 - cat_dim] == uncat_dim_size
             ):
                 return torch.cat(pooled_embeddings, cat_dim)  # type: ignore[arg-type]

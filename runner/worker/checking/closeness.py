@@ -173,7 +173,7 @@ def compare(
 
 def _are_indices(want: Tensor, samples: Sequence[Errors]) -> bool:
     """Those of ties naturally move further than rounding moves a code, and how far says nothing."""
-    largest = max(-int(want.min()), int(want.max()))
+    largest = max(float(part.double().abs().max()) for part in want.flatten().split(CHUNK))
     return any(one.largest > 1 + CODE_SHIFT * min(largest, MOST_CODE) for one in samples)
 
 

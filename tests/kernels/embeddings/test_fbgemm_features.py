@@ -141,7 +141,7 @@ def test_fp8_is_rounded_and_read_as_by_fbgemm(bits, bias, fbgemm, device):
         (
             "sum",
             [16, 8],
-            ["int4", "fp32"],
+            ["int2", "fp32"],
             {"index_remapping": [35, 25], "use_array_for_index_remapping": False},
         ),
     ],
@@ -150,8 +150,11 @@ def test_fp8_is_rounded_and_read_as_by_fbgemm(bits, bias, fbgemm, device):
 def test_a_copy_of_fbgemms_module_gives_its_results(pooling, dims, kinds, more, fbgemm, device):
     if sizes := more.get("index_remapping"):
         more = more | {"index_remapping": [size and remapping(size, 20, "cpu", size) for size in sizes]}
+    if device.type == "cuda":  # where FBGEMM 1.6 sums INT2 rows wrongly
+        kinds = [kind.replace("int2", "int4") for kind in kinds]
+    bounds_check = "warning" if hasattr(torch.ops.fbgemm, "bounds_check_indices") else "none"
     (tables, _, _), _ = bags(dims, kinds, device=device)
-    theirs = peers.module(tables, dims, kinds, pooling, FLOAT, "none", **more)
+    theirs = peers.module(tables, dims, kinds, pooling, FLOAT, bounds_check, **more)
     _, request = bags([8] * len(theirs.feature_table_map), "int4", batch=6, device=device)
     ours = Bag.from_fbgemm(theirs)
     assert_like_fbgemms(ours(*request), theirs(*request))

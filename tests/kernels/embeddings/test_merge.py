@@ -136,3 +136,8 @@ PART = torch.zeros(2, 3)
 def test_a_wrong_argument_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_source_on_the_target_that_requires_a_gradient_is_refused():
+    with pytest.raises(ValueError, match=r"pooled_embeddings\[1\] requires a gradient"):
+        merge_pooled_embeddings([torch.ones(2, 3), torch.ones(2, 3, requires_grad=True)], 2, "cpu")
