@@ -30,8 +30,8 @@ variants:
       tunable: &tunable
         description: the tiles that `make tune` searches; zeros are the built-in rule's choice
         setup: ops.sparsity.linear.bench.tunable
-        params: {tile_rows: [0, 16, 64, 128, 256], strips: [0, 1, 2, 3]}
-        where: ["(tile_rows == 0) == (strips == 0)"]
+        params: {tile_rows: [0, 16, 64, 128, 256], strips: [0, 1, 2, 3], split: [0, 1, 2, 4, 8]}
+        where: ["(tile_rows == 0) == (strips == 0)", "(tile_rows == 16) == (split > 0)", "tile_rows <= 4 * max(rows, 4)"]
         bytes: ops.sparsity.linear.bench.our_bytes
         skip: ops.sparsity.linear.bench.skip_tunable
         needs: {devices: [cuda], dtypes: [half, bfloat16]}
@@ -61,8 +61,29 @@ variants:
   int8:
     description: 2:4 int8 weights, and inputs quantised at each call
     reference: ops.sparsity.linear.reference.int8
-    impls: {dense: *dense, numba: *numba, tunable: *tunable}
+    impls:
+      dense: *dense
+      numba: *numba
+      tunable: *tunable
+      dense_fp8:
+        description: torch's FP8 product alone, without quantising the input
+        setup: ops.sparsity.linear.dense_peers.fp8
+        reference: ops.sparsity.linear.dense_peers.fp8_result
+        bytes: ops.sparsity.linear.dense_peers.fp8_bytes
+        skip: ops.sparsity.linear.dense_peers.skip_fp8
+        rtol: 0.03  # the tensor cores keep about 14 bits of its sums
+        needs: {devices: [cuda], dtypes: [half, bfloat16]}
   int4:
     description: 2:4 int4 weights
     reference: ops.sparsity.linear.reference.int4
-    impls: {dense: *dense, numba: *numba, tunable: *tunable}
+    impls:
+      dense: *dense
+      numba: *numba
+      tunable: *tunable
+      dense_int4:
+        description: humming's kernel, for the unpruned weight in groups of the same size
+        setup: ops.sparsity.linear.dense_peers.int4
+        reference: ops.sparsity.linear.dense_peers.int4_result
+        bytes: ops.sparsity.linear.dense_peers.int4_bytes
+        skip: ops.sparsity.linear.dense_peers.skip_int4
+        needs: {devices: [cuda], dtypes: [half, bfloat16], packages: [humming], install: "pip install 'humming-kernels[cu13]'"}

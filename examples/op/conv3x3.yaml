@@ -9,9 +9,10 @@ impls:
     source: conv3x3.cu
     outputs: [{size: [batch, channels, height, width]}]
     args: [in0, in1, out0, {int32: channels}, {int32: height}, {int32: width}]
+    kwargs: {BLOCK_X: 32, BLOCK_Y: 4}  # the default
     params:
-      BLOCK_X: [32, 8, 16, 64, 128]
-      BLOCK_Y: [4, 1, 2, 8, 16]
+      BLOCK_X: [8, 16, 32, 64, 128]
+      BLOCK_Y: [1, 2, 4, 8, 16]
       TILE_X: [1, 2, 3, 4]
       TILE_Y: [1, 2, 3, 4, 6]
       SHARED: [0, 1]

@@ -23,9 +23,11 @@ from ops.backend.runtime.cache import Entry, kernel_name
 
 OLDEST_CAPABILITY = (8, 0)
 
-# CUlaunchConfig: grid and block (three each) and shared bytes; then the stream; then no attributes.
-_GEOMETRY = struct.Struct("7I4x")
-_LAUNCH_CONFIG = f"{_GEOMETRY.size}sN16x"
+# CUlaunchConfig: grid and block (three each) and shared bytes; then the stream; then the attributes.
+_GEOMETRY, _ATTRIBUTES = struct.Struct("7I4x"), struct.Struct("NI4x")
+_LAUNCH_CONFIG = f"{_GEOMETRY.size}sN{_ATTRIBUTES.size}s"
+# The CUlaunchAttribute that turns programmatic stream serialization on.
+_MAY_START_EARLY = (ctypes.c_uint64 * 9)(6, 1)
 _TENSOR_MAP = f"{driver.TENSOR_MAP_BYTES}s"
 # The keys of a launch's `extra` list, by which all arguments go as one block.
 _BLOCK_ADDRESS, _BLOCK_SIZE = 1, 2
@@ -99,6 +101,7 @@ class Kernel:
         function, start = self._loaded.get(device) or self._load(device)
         split = len(self._codes) - len(last_fields)
         geometry = _GEOMETRY.pack(blocks, 1, 1, self._threads, 1, 1, self.pool_bytes)
+        attributes = _ATTRIBUTES.pack(ctypes.addressof(_MAY_START_EARLY), self._definition.starts_early)
         last = struct.pack("".join(self._codes[split:]), *last_fields)
         pack_into = _packer(f"{_LAUNCH_CONFIG}{''.join(self._codes[:split])}{len(last)}s")
         block = self._block
@@ -110,7 +113,7 @@ class Kernel:
                     driver.bind_context(device)
                     return launch(*fields)
             memory, config, each, extra = block.parts
-            pack_into(memory, 0, geometry, current_stream(device), *fields, last)
+            pack_into(memory, 0, geometry, current_stream(device), attributes, *fields, last)
             if status := start(config, function, each, extra):
                 if status == driver.INVALID_CONTEXT:  # a thread that has yet to call CUDA's runtime has none
                     driver.bind_context(device)

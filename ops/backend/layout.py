@@ -52,6 +52,7 @@ class Definition(NamedTuple):
     tensor_maps: int = 0  # they follow the records
     pool_bytes: int = 0  # of shared memory
     cluster: int = 1  # blocks
+    starts_early: bool = False  # before the kernel ahead of it has ended, for which it waits itself
 
 
 def record(fields: Any, **pointers: torch.dtype) -> Any:

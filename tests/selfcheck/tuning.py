@@ -1,5 +1,6 @@
 """The experiments on the tuner."""
 
+import importlib.util
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ import timeit
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
 import torch
 import yaml
 
@@ -23,6 +25,8 @@ from tests.selfcheck.experiments import CONF, ROOT, Bench, Finding
 from tests.support.landscapes import NAMES, Landscape
 
 SEEDS = 20
+EXAMPLES = ROOT / "examples"
+KERNEL_TUNER_STRATEGIES, KERNEL_TUNER_TRIES = ("genetic_algorithm", "bayes_opt"), 60
 SHAPES = "shape.rows=500,800,1200,1700", "shape.cols=1000,1500"
 
 
@@ -56,7 +60,28 @@ def tune(bench: Bench) -> Iterator[Finding]:
     yield from _triton(bench) if bench.on_gpu else itertools.chain(_numba(bench), _shapes(bench))
 
 
-EXPERIMENTS = {one.__name__: one for one in (search, tune)}
+def kernel_tuner(bench: Bench) -> Iterator[Finding]:
+    """Whole commands from cold caches. Kernel Tuner is given no answer to check, which is its default."""
+    if not (bench.on_gpu and importlib.util.find_spec("kernel_tuner")):
+        return
+    [entry], ours_s = _tuned(bench, "conv3x3", "op=conv3x3", f"budget={KERNEL_TUNER_TRIES}")
+    theirs = {}
+    for strategy in KERNEL_TUNER_STRATEGIES:
+        words = CONF / "in_kernel_tuner.py", EXAMPLES, strategy, str(KERNEL_TUNER_TRIES)
+        start, cache = time.monotonic(), {"CUPY_CACHE_DIR": str(bench.folder / f"{strategy}_cache")}
+        printed = subprocess.check_output([sys.executable, *words], env=os.environ | cache)
+        theirs[strategy] = json.loads(printed.splitlines()[-1]), time.monotonic() - start
+    configs = [entry["params"], *(config for config, _ in theirs.values())]
+    ours_us, *times = _side_by_side(bench, "conv3x3", "cuda_c", configs)
+    for (strategy, (_, seconds)), theirs_us in zip(theirs.items(), times, strict=True):
+        yield Finding(
+            f"{KERNEL_TUNER_TRIES} tries come within 2% of Kernel Tuner's {strategy}",
+            f"{ours_us:.1f} µs in {ours_s:.0f} s, against {theirs_us:.1f} µs in {seconds:.0f} s",
+            ours_us <= 1.02 * theirs_us,
+        )
+
+
+EXPERIMENTS = {one.__name__: one for one in (search, tune, kernel_tuner)}
 
 
 def _numba(bench: Bench) -> Iterator[Finding]:
@@ -114,8 +139,19 @@ def _triton(bench: Bench) -> Iterator[Finding]:
     measured = f"{short['time_us']:.1f} µs against {times['autotuned']:.1f} µs"
     yield Finding("it is no slower than triton.autotune's", measured, short["time_us"] <= times["autotuned"])
     [long], _ = _tuned(bench, "matmul_long", "op=matmul", "budget=1000", "seed=1")
-    gap = long["gain_over_baseline"] / short["gain_over_baseline"] - 1
-    yield Finding("it is within 3% of what ten times the tries find", f"{gap:.1%}", gap <= 0.03)
+    short_us, long_us = _side_by_side(bench, "matmul", "triton", [short["params"], long["params"]])
+    measured = f"{short_us:.1f} µs against {long_us:.1f} µs"
+    yield Finding("it is within 3% of what ten times the tries find", measured, short_us <= 1.03 * long_us)
+
+
+def _side_by_side(bench: Bench, op: str, impl: str, configs: list[dict[str, int]]) -> list[float]:
+    """Their times in the paired rounds of one ordinary run."""
+    names = list(configs[0])
+    rule = f"[{', '.join(names)}] in {[[config[name] for name in names] for config in configs]}"
+    overrides = f"op={op}", f"impl={impl}", f"op.impls.{impl}.where=['{rule}']"
+    rows = bench.sweep(f"{op}_winners", f"--config-dir={EXAMPLES}", *overrides).query("impl == @impl")
+    found = pd.DataFrame(map(json.loads, rows["params"])).assign(time_us=rows["time_us"].to_numpy())
+    return pd.DataFrame(configs).merge(found, how="left", validate="m:1")["time_us"].tolist()
 
 
 def _tuned(bench: Bench, name: str, *overrides: str) -> tuple[list[dict[str, Any]], float]:
@@ -124,7 +160,7 @@ def _tuned(bench: Bench, name: str, *overrides: str) -> tuple[list[dict[str, Any
         variable: str(bench.folder / f"{name}_cache")
         for variable in ("OPSWEEP_CACHE_DIR", "TRITON_CACHE_DIR")
     }
-    command = bench.command(name, f"--config-dir={ROOT / 'examples'}", *overrides)
+    command = bench.command(name, f"--config-dir={EXAMPLES}", *overrides)
     command.insert(command.index("runner") + 1, "tune")
     start = time.monotonic()
     subprocess.run(command, cwd=ROOT, env=os.environ | caches, capture_output=True, check=True)

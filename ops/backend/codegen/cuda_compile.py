@@ -43,6 +43,8 @@ def compile_kernel(
         )
     [mangled] = ENTRY_POINT.findall(ptx)
     ptx = ptx.replace(mangled, name)
+    if definition.starts_early:  # so what it reads may be written while it runs
+        ptx = ptx.replace("ld.global.nc", "ld.global")
     return assemble(_for_hopper(ptx, definition) if definition.pool_bytes else ptx, capability)
 
 

@@ -4,7 +4,8 @@ One thread of a block asks the copy engine for tiles of matrices, a stage at a t
 shared memory. Groups of four warps multiply what arrives, and release each stage.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ops.backend.layout import POOL, TENSOR_MAP
 from ops.backend.runtime.tma_tiles import TmaTile
 
 _TYPES = {torch.float16: "f32.f16.f16", torch.bfloat16: "f32.bf16.bf16", torch.int8: "s32.s8.s8"}
+_CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 
 
 class StageRing:
@@ -33,42 +35,55 @@ class StageRing:
         [self._pool] = emit(self._builder, f"mov.u32 $0, {POOL};", results=1)
         self._full = self._pool + stages * sum(tma_tile.size for tma_tile in tma_tiles)
         self._empty = self._full + 8 * stages
-        self._stage = cgutils.alloca_once_value(self._builder, thread.constant(0).value)
-        self._phase = cgutils.alloca_once_value(self._builder, thread.constant(0).value)
+        self.end = self._empty + 8 * stages  # of its shared memory
+        # A stage and a phase. With a pair of their own, ptxas sees that a reading warp's lanes agree on it.
+        self._filling, self._reading = (
+            [cgutils.alloca_once_value(self._builder, thread.constant(0).value) for _ in range(2)]
+            for _ in range(2)
+        )
         with only_if(thread.below(stages)):
             for barriers, count in ((self._full, 1), (self._empty, readers * cluster)):
                 self._emit(f"mbarrier.init.shared::cta.b64 [$0], {count};", barriers + thread * 8)
             self._emit("fence.mbarrier_init.release.cluster;")
-        self._emit("bar.sync 0;" if cluster == 1 else "barrier.cluster.arrive; barrier.cluster.wait;")
+        self._emit("bar.sync 0;" if cluster == 1 else _CLUSTER_BARRIER)
 
     def fill(self, corners: Sequence[tuple[Word, Word]], rank: Word) -> None:
         """For one thread. Fetches each TMA tile from its (row, byte), once the next stage is free."""
-        stage = self._wait(self._empty, 1)
+        stage = self._wait(self._filling, self._empty, 1)
         full, size = self._full + stage * 8, sum(tma_tile.size for tma_tile in self._panels)
         self._emit(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", full)
         for number, (tma_tile, start, (row, byte)) in enumerate(
             zip(self._panels, self._starts(stage), corners, strict=True)
         ):
             skipped, to_all = rank * (tma_tile.rows // tma_tile.sharers % tma_tile.rows), tma_tile.sharers > 1
-            code = (
-                f"{{ .reg .b64 map; mov.b64 map, {TENSOR_MAP.format(number)}; cvta.param.u64 map, map; "
+            code = _with_map(
+                number,
                 "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 f"{'.multicast::cluster' * to_all} [$0], [map, {{$1, $2}}], [$3]"
-                f"{f', {2**tma_tile.sharers - 1}' * to_all}; }}"
+                f"{f', {2**tma_tile.sharers - 1}' * to_all};",
             )
             for along in range(0, tma_tile.row_bytes, tma_tile.width):
                 target = start + skipped * tma_tile.width + tma_tile.offset(along)
                 self._emit(code, target, (byte + along) // tma_tile.unit, row + skipped, full)
-        self._advance(stage)
+        self._advance(self._filling)
+
+    def prefetch(self, number: int, row: Word, byte: Word) -> None:
+        """Brings that TMA tile into L2."""
+        tma_tile = self._panels[number]
+        code = _with_map(number, "cp.async.bulk.prefetch.tensor.2d.L2.global [map, {$0, $1}];")
+        for along in range(0, tma_tile.row_bytes, tma_tile.width):
+            self._emit(code, (byte + along) // tma_tile.unit, row)
+
+    def prefetch_map(self, number: int) -> None:
+        self._emit(_with_map(number, "prefetch.tensormap [map];"))
 
     def acquire(self) -> list[Word]:
         """Waits for the next stage, and gives the address of each TMA tile."""
-        return self._starts(self._wait(self._full, 0))
+        return self._starts(self._wait(self._reading, self._full, 0))
 
     def release(self, lane: Word) -> None:
         """For a whole warp that has done with the stage that it took."""
-        stage = self._read(self._stage)
-        empty = self._empty + stage * 8
+        empty = self._empty + self._read(self._reading[0]) * 8
         with only_if(lane.below(self._cluster)):
             if self._cluster == 1:
                 self._emit("mbarrier.arrive.shared::cta.b64 _, [$0];", empty)
@@ -77,23 +92,24 @@ class StageRing:
                     "mbarrier.arrive.shared::cluster.b64 _, [$0];",
                     empty.ptx("mapa.shared::cluster.u32", lane),
                 )
-        self._advance(stage)
+        self._advance(self._reading)
 
     def close(self) -> None:
         """A block must outlast what its neighbours send to it."""
         if self._cluster > 1:
-            self._emit("barrier.cluster.arrive; barrier.cluster.wait;")
+            self._emit(_CLUSTER_BARRIER)
 
-    def _wait(self, barriers: Word, ahead: int) -> Word:
-        stage = self._read(self._stage)
+    def _wait(self, place: Sequence[Any], barriers: Word, ahead: int) -> Word:
+        stage, phase = map(self._read, place)
         code = "$$again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra $$again;"
-        self._emit(f"{{ .reg .pred done; {code} }}", barriers + stage * 8, self._read(self._phase) ^ ahead)
+        self._emit(f"{{ .reg .pred done; {code} }}", barriers + stage * 8, phase ^ ahead)
         return stage
 
-    def _advance(self, stage: Word) -> None:
+    def _advance(self, place: Sequence[Any]) -> None:
+        stage, phase = map(self._read, place)
         wraps = stage.constant(1).unless(stage ^ self._stages - 1)
-        self._builder.store((stage + 1).unless(wraps).value, self._stage)
-        self._builder.store((self._read(self._phase) ^ wraps).value, self._phase)
+        self._builder.store((stage + 1).unless(wraps).value, place[0])
+        self._builder.store((phase ^ wraps).value, place[1])
 
     def _starts(self, stage: Word) -> list[Word]:
         sizes = [tma_tile.size for tma_tile in self._panels]
@@ -134,6 +150,30 @@ class Sums:
         )
         emit(self._builder, code, *factors)
 
+    @contextlib.contextmanager
+    def gathered(self, room: Word, rank: Word, blocks: int, kind: str) -> Iterator[None]:
+        """A `with` block for the first block of a cluster, whose sums have become those of all.
+
+        They are added as `kind`, in order of rank. `room` is shared memory for the thread's own.
+        """
+        fours = {4 * first: self._names[first : first + 4] for first in range(0, len(self._names), 4)}
+        for offset, names in fours.items():
+            emit(self._builder, f"st.shared.v4.b32 [$0], {{{', '.join(names)}}};", room + offset)
+        emit(self._builder, _CLUSTER_BARRIER)
+        with only_if(rank.below(1)):
+            theirs = [
+                (names, read_shared((room + offset).ptx("mapa.shared::cluster.u32", other), 4, "::cluster"))
+                for other in range(1, blocks)
+                for offset, names in fours.items()
+            ]
+            for names, words in theirs:
+                code = (f"add.{kind} {name}, {name}, ${place};" for place, name in enumerate(names))
+                emit(self._builder, " ".join(code), *words)
+        emit(self._builder, "barrier.cluster.arrive;")  # a block must outlast the reading of its sums
+        with only_if(rank.below(1)):
+            yield
+        emit(self._builder, "barrier.cluster.wait;")
+
     def begin(self) -> None:
         """Comes after the operands' registers are written, and before a run of `multiply`."""
         emit(self._builder, "wgmma.fence.sync.aligned;")
@@ -166,6 +206,25 @@ class Sums:
         emit(self._builder, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
 
 
+@contextlib.contextmanager
+def in_one_lane(warp: Word, number: int) -> Iterator[None]:
+    """A `with` block for one thread of that warp. Unless it is elected, ptxas loops around each copy."""
+    with only_if((warp ^ number).below(1)):
+        code = "{ .reg .pred elected; elect.sync _|elected, -1; selp.b32 $0, 0, 1, elected; }"
+        with only_if(emit(warp.builder, code, results=1)[0].below(1)):
+            yield
+
+
+def wait_for_the_kernel_ahead(builder: Any) -> None:
+    """A kernel that `starts_early` may only prefetch global memory before this."""
+    emit(builder, "griddepcontrol.wait;")
+
+
+def let_the_next_kernel_start(builder: Any) -> None:
+    """If that one `starts_early`."""
+    emit(builder, "griddepcontrol.launch_dependents;")
+
+
 def descriptor(tma_tile: TmaTile, address: Word, offset: int) -> Word:
     """Names to the tensor cores what starts `offset` bytes after `address`."""
     mode, eight_rows = {128: 1, 64: 2, 32: 3}[tma_tile.width], 8 * tma_tile.width // 16
@@ -183,12 +242,16 @@ def swizzle(tma_tile: TmaTile, row: Word) -> Word:
     return start | start >> 3 & tma_tile.width - 16
 
 
-def read_shared(address: Word, count: int) -> list[Word]:
+def read_shared(address: Word, count: int, scope: str = "") -> list[Word]:
     """1, 2 or 4 words."""
     targets = f".v{count}.b32 {{{', '.join(f'${n}' for n in range(count))}}}" if count > 1 else ".b32 $0"
-    return emit(address.builder, f"ld.shared{targets}, [${count}];", address, results=count)
+    return emit(address.builder, f"ld.shared{scope}{targets}, [${count}];", address, results=count)
 
 
 def transposed(pair: Word) -> Word:
     """Lane `4q + t` holds elements `2t` and `2t + 1` of row `q` of an 8x8 matrix of 16-bit elements."""
     return emit(pair.builder, "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", pair, results=1)[0]
+
+
+def _with_map(number: int, code: str) -> str:
+    return f"{{ .reg .b64 map; mov.b64 map, {TENSOR_MAP.format(number)}; cvta.param.u64 map, map; {code} }}"

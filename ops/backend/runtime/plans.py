@@ -75,7 +75,7 @@ def planned(
         plan = make(tensors, *scalars)
         if any(tensor.is_neg() for tensor in tensors):
             return call(tuple(tensor.resolve_neg() for tensor in tensors), scalars)
-        if not strided and any(tensor.stride() != _row_major(tensor.shape) for tensor in tensors):
+        if not strided and any(tensor.stride() != row_major(tensor.shape) for tensor in tensors):
             plan = functools.partial(_on_copies, plan)
         # Whether a tensor may require a gradient depends on the caller's mode, which can change.
         if not any(tensor.requires_grad for tensor in tensors):
@@ -106,7 +106,7 @@ def _guard(tensors: Sequence[Tensor], batched: Collection[int]) -> Callable[...,
     return tensor_guard(tensors, sizes)
 
 
-def _row_major(shape: Sequence[int]) -> tuple[int, ...]:
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * max(shape[axis], 1)

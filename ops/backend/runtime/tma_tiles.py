@@ -64,8 +64,8 @@ def is_hopper(device: torch.device) -> bool:
     )
 
 
-def stages_that_fit(tma_tiles: Sequence[TmaTile], resident: int) -> int:
-    return (SHARED_BYTES // resident - RESERVED_BYTES) // pool_bytes(tma_tiles, 1)
+def stages_that_fit(tma_tiles: Sequence[TmaTile], resident: int, other_bytes: int) -> int:
+    return (SHARED_BYTES // resident - RESERVED_BYTES - other_bytes) // pool_bytes(tma_tiles, 1)
 
 
 def pool_bytes(tma_tiles: Sequence[TmaTile], stages: int) -> int:

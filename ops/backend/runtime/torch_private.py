@@ -218,6 +218,8 @@ def _cannot_compress(dense: Tensor) -> Tensor:
 
 # Into cuSPARSELt's own layout.
 cusparselt_compress: Callable[[Tensor], Tensor] = _find("torch:_cslt_compress") or _cannot_compress
+# The product of two FP8 matrices, or None.
+scaled_mm: Callable[..., Tensor] = _find("torch:_scaled_mm")
 
 
 def parameters_of(module: nn.Module) -> Mapping[str, Tensor | None]:

@@ -66,13 +66,13 @@ def ours(case: Case, x: Tensor, *rest: Any) -> Callable[[], Tensor]:
     return functools.partial(_converted(case, *rest), x)
 
 
-def tunable(case: Case, x: Tensor, *rest: Any, tile_rows: int = 0, strips: int = 0) -> Callable[[], Tensor]:
+def tunable(case: Case, x: Tensor, *rest: Any, **tile: int) -> Callable[[], Tensor]:
     """Zeros are the cost model's choice, so that a search does not depend on the last one's winners."""
     layer, kernels = _converted(case, *rest), kernels_for("ops.sparsity.linear", case.device)
     stored = cast(SparseWeight, layer.weight).stored
     if fallback := formats.fallback(stored):
         raise ValueError(f"it has no tiles: {fallback}")
-    return functools.partial(kernels.linear, x, stored, layer.bias, (tile_rows, strips))
+    return functools.partial(kernels.linear, x, stored, layer.bias, tiling.Tile(**tile))
 
 
 def skip_tunable(case: Case) -> str | None:
@@ -90,12 +90,12 @@ def flops(case: Case) -> int:
 
 
 def dense_bytes(case: Case) -> int:
-    return _activation_bytes(case) + _dense_weight_bytes(case)
+    return activation_bytes(case) + _dense_weight_bytes(case)
 
 
 def our_bytes(case: Case) -> int:
     weight = cast(SparseWeight, _converted(case, *inputs(case)[1:]).weight)
-    return _activation_bytes(case) + weight.stored_bytes
+    return activation_bytes(case) + weight.stored_bytes
 
 
 def our_metrics(case: Case) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _converted(case: Case, weight: Tensor, bias: Tensor, more: object = None) ->
     return converted(more if isinstance(more, Tensor) else weight, bias, config_of(case))
 
 
-def _activation_bytes(case: Case) -> int:
+def activation_bytes(case: Case) -> int:
     rows, inner, outer = (int(case.shape[name]) for name in ("rows", "in_features", "out_features"))
     return (rows * (inner + outer) + outer) * case.dtype.itemsize
 

@@ -61,8 +61,12 @@ def mark_unvalidated(stored: Stored) -> None:
     _unvalidated[stored.parts[-1]] = True
 
 
+def is_unvalidated(last_part: Tensor) -> bool:
+    return bool(_unvalidated) and last_part in _unvalidated
+
+
 def validate_loaded(stored: Stored) -> None:
-    if _unvalidated and stored.parts[-1] in _unvalidated and not stored.parts[-1].is_meta:
+    if is_unvalidated(stored.parts[-1]) and not stored.parts[-1].is_meta:
         FORMATS[stored.kind].check(stored)
         _unvalidated.pop(stored.parts[-1], None)
 
@@ -73,6 +77,14 @@ def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
         result: Tensor = _kernels(x.device).linear(x, stored, bias)
         return result
     return FORMATS[stored.kind].linear(x.resolve_neg(), stored, bias)
+
+
+def direct_plan(x: Tensor, stored: Stored, bias: Tensor | None) -> Callable[..., Tensor] | None:
+    """That of a GPU's kernel, where one takes these arguments as they are."""
+    if _has_kernel(x.device, *stored[:4]) and x.numel() and hasattr(_kernels(x.device), "direct_plan"):
+        plan: Callable[..., Tensor] | None = _kernels(x.device).direct_plan(x, stored, bias)
+        return plan
+    return None
 
 
 def fallback(stored: Stored) -> str | None:

@@ -8,6 +8,7 @@ from numba import cuda, uint32
 
 from ops.backend import cuda as backend
 from ops.backend.codegen.bit_ops import Word, read_words, write_words
+from ops.backend.codegen.hopper import let_the_next_kernel_start, wait_for_the_kernel_ahead
 from ops.backend.codegen.memory import local_array
 from ops.backend.codegen.staging import Memory, Scalar, staged
 from ops.backend.codegen.warp import WARP, from_lane, lane_index, running_max, shared_array
@@ -33,6 +34,8 @@ def quantize(dtype: torch.dtype) -> Definition:
     @staged
     def rank(rows: Any, row: Scalar, thread: Scalar, largest: Memory) -> None:
         """Magnitudes order as their bits do, with NaN highest."""
+        let_the_next_kernel_start(row.builder)
+        wait_for_the_kernel_ahead(row.builder)
         for _, words, _ in _pieces(rows, row, thread):
             found = Word.of(largest.integer())
             for word in words:
@@ -71,7 +74,9 @@ def quantize(dtype: torch.dtype) -> Definition:
         cuda.syncthreads()
         write((rows, row, thread, from_lane(running_max(of_warps[thread % WARPS]), WARP - 1)))
 
-    return Definition(body, [record(Rows, x=dtype, codes=torch.uint8, scales=torch.float32)])
+    return Definition(
+        body, [record(Rows, x=dtype, codes=torch.uint8, scales=torch.float32)], starts_early=True
+    )
 
 
 def _pieces(rows: Any, row: Scalar, thread: Scalar) -> Iterator[tuple[Scalar, list[Word], Scalar]]:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from ops.backend.runtime.graphs import as_a_view_of, is_traced
 from ops.backend.runtime.torch_private import TO_COPY, in_forward_ad
-from ops.sparsity.linear import formats, walk
+from ops.sparsity.linear import formats, repeats, walk
 from ops.sparsity.linear.formats import FORMATS, QUANTIZED
 from ops.sparsity.linear.registered import sparse_linear
 from ops.sparsity.linear.weight import FUNCTIONS, OPERATORS, SparseWeight, check_sizes
@@ -46,6 +46,8 @@ def _matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor:
+    if (result := repeats.repeated(input, weight, bias)) is not None:
+        return result
     if input.is_nested and input.layout is torch.strided:
         return on_nested_rows(lambda rows: _product(rows, weight, bias), input)
     stored, device = weight.stored, input.device
@@ -74,6 +76,7 @@ def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor
         result = sparse_linear(x, bias, list(stored.parts), stored.kind, outputs, stored.size)
     else:
         result = formats.linear(x, stored, bias)
+        repeats.remember(input, weight, bias)
     return result if input.ndim == 2 else result.view(*input.shape[:-1], outputs)
 
 

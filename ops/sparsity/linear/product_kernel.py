@@ -1,9 +1,11 @@
 """The Hopper kernel that multiplies by a compressed weight of any kind.
 
 It finds the result's transpose, since the tensor cores take the sparse operand on the left. Each group of
-four warps owns a strip of outputs for a tile's rows, and one more warp fetches the stages.
+four warps owns a strip of outputs for a tile's rows, and one more warp fetches the stages. Where there are
+few tiles, the blocks of a cluster split a tile's inputs.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -12,8 +14,15 @@ import torch
 from numba import cuda
 
 from ops.backend import cuda as backend
-from ops.backend.codegen.bit_ops import Word, only_if, read_words, write_words
-from ops.backend.codegen.hopper import StageRing, Sums, transposed
+from ops.backend.codegen.bit_ops import Word, read_words, write_words
+from ops.backend.codegen.hopper import (
+    StageRing,
+    Sums,
+    in_one_lane,
+    let_the_next_kernel_start,
+    transposed,
+    wait_for_the_kernel_ahead,
+)
 from ops.backend.codegen.staging import Scalar, staged
 from ops.backend.codegen.warp import WARP
 from ops.backend.layout import Definition, Pointer, record
@@ -22,6 +31,7 @@ from ops.sparsity.linear.steps import STEPS, ThreadCoords
 from ops.sparsity.linear.tiling import STRIP, Tiling, strip_of, tma_tiles_of
 
 MOST_STAGES = 16
+PREFETCHED = 1
 
 
 class Call(NamedTuple):
@@ -50,14 +60,17 @@ def kernel(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> backend.
 
 def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Definition:
     tma_tiles, side = tma_tiles_of(kind, size, tiling), strip_of(kind, size)
-    stages = min(stages_that_fit(list(tma_tiles.values()), tiling.resident), MOST_STAGES)
+    split, sums_bytes = tiling.split, 4 * tiling.rows * STRIP * tiling.strips * (tiling.split > 1)
+    stages = min(stages_that_fit(list(tma_tiles.values()), tiling.resident, sums_bytes), MOST_STAGES)
     pieces = size // side  # of a block, along each side
 
-    def steps_of(layer: Any, strip: Word) -> Iterator[Word]:
-        if kind != "block":
-            return strip.constant(0).up_to(_pieces(layer.inputs, tiling.depth))
-        first, last = (Word.of((layer.starts + (strip // pieces + end).long()).integer()) for end in (0, 1))
-        return (first * pieces).up_to(last * pieces)
+    def steps_of(layer: Any, strip: Word, rank: Word) -> list[Word]:
+        """A block's first step, and the one after its last."""
+        first, last = strip.constant(0), _pieces(layer.inputs, tiling.depth)
+        if kind == "block":
+            starts = layer.starts + (strip // pieces).long()
+            first, last = (Word.of((starts + end).integer()) * pieces for end in (0, 1))
+        return [first + (last - first) * (rank + end) // split for end in (0, 1)]
 
     def corners(layer: Any, row: Word, strip: Word, step: Word) -> list[tuple[Word, Word]]:
         if kind == "block":
@@ -74,19 +87,34 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
         ring = StageRing(thread, list(tma_tiles.values()), stages, 4 * tiling.strips, tiling.cluster)
         # The shuffle tells ptxas that a warp's lanes agree.
         coords = ThreadCoords((thread // WARP).of_lane(thread.constant(0)), thread % WARP)
-        with only_if((thread ^ 4 * WARP * tiling.strips).below(1)):
-            for row, strip in _tiles(layer, tiling, side, block, blocks):
-                for step in steps_of(layer, strip):
-                    ring.fill(corners(layer, row, strip, step), block % tiling.cluster)
-        with only_if(coords.warp.below(4 * tiling.strips)):
-            for row, strip in _tiles(layer, tiling, side, block, blocks):
-                write = _writer(call, layer, kind, tiling.rows, side, coords, row, strip + coords.strip)
-                sums.clear()
-                for _ in steps_of(layer, strip):
-                    stage = dict(zip(tma_tiles, ring.acquire(), strict=True))
-                    STEPS[kind](dtype, tma_tiles, stage, coords, sums, partial)
-                    ring.release(coords.lane)
-                write(sums)
+        rank, block, blocks = block % split, block // split, blocks // split
+        with in_one_lane(coords.warp, 0):
+            ring.prefetch_map(list(tma_tiles).index("x"))
+            if kind != "block" and PREFETCHED:  # whose addresses come from memory
+                row, strip = _corner(layer, tiling, side, block // tiling.cluster, block)
+                first, last = steps_of(layer, strip, rank)
+                for step in first.up_to(last.ptx("min.u32", first + PREFETCHED * stages)):
+                    for number, corner in enumerate(corners(layer, row, strip, step)):
+                        if list(tma_tiles)[number] != "x":
+                            ring.prefetch(number, *corner)
+        wait_for_the_kernel_ahead(thread.builder)
+        let_the_next_kernel_start(thread.builder)
+        with thread.builder.if_else(coords.warp.below(4 * tiling.strips).value) as (multiplying, fetching):
+            with fetching, in_one_lane(coords.warp, 4 * tiling.strips):
+                for row, strip in _tiles(layer, tiling, side, block, blocks):
+                    for step in Word.up_to(*steps_of(layer, strip, rank)):
+                        ring.fill(corners(layer, row, strip, step), block % tiling.cluster)
+            with multiplying:
+                for row, strip in _tiles(layer, tiling, side, block, blocks):
+                    write = _writer(call, layer, kind, tiling.rows, side, coords, row, strip + coords.strip)
+                    sums.clear()
+                    for _ in Word.up_to(*steps_of(layer, strip, rank)):
+                        stage = dict(zip(tma_tiles, ring.acquire(), strict=True))
+                        STEPS[kind](dtype, tma_tiles, stage, coords, sums, partial)
+                        ring.release(coords.lane)
+                    room, added = ring.end + thread * 2 * tiling.rows, "s32" if kind == "int8" else "f32"
+                    with sums.gathered(room, rank, split, added) if split > 1 else contextlib.nullcontext():
+                        write(sums)
         ring.close()
 
     def body(call: Call, layer: Layer) -> None:
@@ -96,9 +124,8 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
         record(Call, y=dtype, bias=dtype, row_scales=torch.float32),
         record(Layer, output_scales=torch.float32, starts=torch.int64, columns=torch.int64),
     )
-    return Definition(
-        body, records, len(tma_tiles), pool_bytes(list(tma_tiles.values()), stages), tiling.cluster
-    )
+    pool = pool_bytes(list(tma_tiles.values()), stages) + sums_bytes
+    return Definition(body, records, len(tma_tiles), pool, tiling.cluster * split, starts_early=True)
 
 
 def _pieces(length: Scalar, size: int) -> Word:
@@ -107,15 +134,26 @@ def _pieces(length: Scalar, size: int) -> Word:
 
 def _tiles(layer: Any, tiling: Tiling, side: int, block: Word, blocks: Word) -> Iterator[tuple[Word, Word]]:
     """The first row and the first strip of each of a block's tiles."""
-    cluster, band = tiling.cluster, Word.of(layer.band)
-    down, across = _pieces(layer.rows, tiling.rows), _pieces(layer.outputs, side * tiling.strips * cluster)
-    for tile in (block // cluster).up_to(down * across, blocks // cluster):
-        top = tile // (band * across) * band
-        height, rest = (down - top).ptx("min.u32", band), tile - top * across
-        yield (
-            (top + rest % height) * tiling.rows,
-            (rest // height * cluster + block % cluster) * tiling.strips,
-        )
+    down, across = _grid(layer, tiling, side)
+    if tiling.split > 1:  # there is a cluster for each
+        yield _corner(layer, tiling, side, block, block)
+        return
+    for tile in (block // tiling.cluster).up_to(down * across, blocks // tiling.cluster):
+        yield _corner(layer, tiling, side, tile, block)
+
+
+def _grid(layer: Any, tiling: Tiling, side: int) -> tuple[Word, Word]:
+    return _pieces(layer.rows, tiling.rows), _pieces(layer.outputs, side * tiling.strips * tiling.cluster)
+
+
+def _corner(layer: Any, tiling: Tiling, side: int, tile: Word, block: Word) -> tuple[Word, Word]:
+    (down, across), band = _grid(layer, tiling, side), Word.of(layer.band)
+    top = tile // (band * across) * band
+    height, rest = (down - top).ptx("min.u32", band), tile - top * across
+    return (
+        (top + rest % height) * tiling.rows,
+        (rest // height * tiling.cluster + block % tiling.cluster) * tiling.strips,
+    )
 
 
 def _writer(

@@ -17,22 +17,22 @@ def two_of_four(weight: Tensor, ties_to_last: bool = False) -> Tensor:
 
 
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None, *unused: object) -> Tensor:
-    return _product(x.dtype, x, weight, bias)
+    return product(x.dtype, x, weight, bias)
 
 
 def pruned(x: Tensor, weight: Tensor, bias: Tensor | None, sparse: Tensor) -> Tensor:
-    return _product(x.dtype, x, sparse, bias)
+    return product(x.dtype, x, sparse, bias)
 
 
 def int8(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     quantized = codes.of_weight(two_of_four(weight, ties_to_last=True), 8, weight.shape[1])
-    return _product(x.dtype, torch.mul(*codes.of_input(x)), torch.mul(*quantized), bias)
+    return product(x.dtype, torch.mul(*codes.of_input(x)), torch.mul(*quantized), bias)
 
 
 def int4(x: Tensor, weight: Tensor, bias: Tensor | None, group_size: int) -> Tensor:
     signed, scales = codes.of_weight(two_of_four(weight, ties_to_last=True), 4, group_size)
-    return _product(x.dtype, x, signed * scales.repeat_interleave(group_size, 1)[:, : weight.shape[1]], bias)
+    return product(x.dtype, x, signed * scales.repeat_interleave(group_size, 1)[:, : weight.shape[1]], bias)
 
 
-def _product(dtype: torch.dtype, *operands: Tensor | None) -> Tensor:
+def product(dtype: torch.dtype, *operands: Tensor | None) -> Tensor:
     return functional.linear(*(operand.to(wider(dtype)) for operand in operands if operand is not None))

@@ -1,14 +1,15 @@
 """What a group of warps does with one stage, for each kind of weight."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
-from ops.backend.codegen.bit_ops import Word
+from ops.backend.codegen.bit_ops import Word, emit, float_bits
 from ops.backend.codegen.hopper import Sums, descriptor, read_shared, swizzle
 from ops.backend.runtime.tma_tiles import TmaTile
-from ops.sparsity.linear.tiling import STRIP
+from ops.sparsity.linear.tiling import STRIP, restores
 
 TmaTiles = dict[str, TmaTile]
 Stage = dict[str, Word]
@@ -60,31 +61,49 @@ def int8(
 def int4(
     dtype: torch.dtype, tma_tiles: TmaTiles, stage: Stage, coords: ThreadCoords, sums: Sums, partial: Sums
 ) -> None:
-    """The codes become small integers in registers. A scale applies to the sums of its run, in float32."""
+    """The codes become floats in registers.
+
+    With few rows they stay small integers, and a scale applies to the sums of its run, in float32. Many rows
+    leave no registers for those sums, so the codes become the weights of `to_dense`.
+    """
     weights, scales = tma_tiles["weights"], tma_tiles["scales"]
     count, x = weights.row_bytes // 16, _descriptors(tma_tiles["x"], stage["x"], 64)
-    rows = [swizzle(weights, coords.strip * STRIP + coords.row + lower) for lower in (0, 8)]
-    run = min(2 * count // scales.rows, 4)  # products between waits, which bounds the registers
-    operands: list[tuple[list[Word], tuple[Word, int]]] = []
-    for first in range(0, 2 * count, run):
-        for piece in range(len(operands) // 2, (first + run + 1) // 2):
-            upper, lower = (
-                read_shared(stage["weights"] + (row ^ weights.offset(16 * piece)), 4) for row in rows
-            )
-            pairs = [
-                _decoded(word, dtype, coords) for both in zip(upper, lower, strict=True) for word in both
-            ]
-            positions = _for_16_bits(_positions(tma_tiles, stage, coords, piece), coords)
-            operands += [(pairs[:4], (positions, 0)), (pairs[4:], (positions, 1))]
-        start = stage["scales"] + first * scales.rows // (2 * count) * scales.row_bytes
-        factors = [
-            read_shared(start + (coords.strip * STRIP + coords.row + lower) * 4, 1)[0] for lower in (0, 8)
+    outputs = [coords.strip * STRIP + coords.row + lower for lower in (0, 8)]
+    rows, is_restored = [swizzle(weights, one) for one in outputs], restores(tma_tiles["x"].rows)
+
+    @functools.cache
+    def piece(number: int) -> tuple[list[tuple[Word, Word]], Word]:
+        """Of 64 inputs: the codes of the thread's two outputs, and their positions."""
+        upper, lower = (
+            read_shared(stage["weights"] + (row ^ weights.offset(16 * number)), 4) for row in rows
+        )
+        positions = _for_16_bits(_positions(tma_tiles, stage, coords, number), coords)
+        return list(zip(upper, lower, strict=True)), positions
+
+    @functools.cache
+    def factors(run: int) -> list[Word]:
+        return [read_shared(stage["scales"] + run * scales.row_bytes + one * 4, 1)[0] for one in outputs]
+
+    def operands(step: int) -> tuple[list[Word], tuple[Word, int]]:
+        (words, positions), half = piece(step // 2), step % 2
+        left = [
+            _restored(word, factor, dtype, coords) if is_restored else _decoded(word, dtype, coords)
+            for both in words[2 * half : 2 * half + 2]
+            for word, factor in zip(both, factors(step * scales.rows // len(x)), strict=True)
         ]
-        partial.begin()
-        for step in range(first, first + run):
-            partial.multiply(dtype, operands[step][0], x[step], operands[step][1], adds=step > first)
-        partial.finish()
-        sums.add_scaled(partial, factors)
+        return left, (positions, half)
+
+    # Products between waits, which bounds the registers.
+    together = min(len(x) // (1 if is_restored else scales.rows), 2 if tma_tiles["x"].rows > 192 else 4)
+    target = sums if is_restored else partial
+    for first in range(0, 2 * count, together):
+        queued = {step: operands(step) for step in range(first, first + together)}
+        target.begin()
+        for step, (left, positions) in queued.items():
+            target.multiply(dtype, left, x[step], positions, adds=is_restored or step > first)
+        target.finish()
+        if not is_restored:
+            sums.add_scaled(partial, factors(first * scales.rows // len(x)))
 
 
 def block(
@@ -154,7 +173,22 @@ def _for_8_bits(stored: list[Word], coords: ThreadCoords) -> Word:
 def _decoded(word: Word, dtype: torch.dtype, coords: ThreadCoords) -> Word:
     """The two signed codes in the thread's byte, exactly."""
     name, base, one = _FLOATS[dtype]
-    raised = word.bytes_with(0, coords.quarter + 0x4440) * 0x1001 & 0x000F000F | base * 0x10001
+    raised = _raised(word.bytes_with(0, coords.quarter + 0x4440) * 0x1001, 0x000F000F, base * 0x10001)
     return raised.ptx(
         f"fma.rn.{name}", word.constant(one * 0x10001), word.constant((0x8000 | base + 8) * 0x10001)
     )
+
+
+def _restored(word: Word, scale: Word, dtype: torch.dtype, coords: ThreadCoords) -> Word:
+    """The two weights in the thread's byte."""
+    byte = word.bytes_with(0, coords.quarter + 0x4440)
+    low, high = (
+        _raised(byte, mask, float_bits(base)).ptx("add.rn.f32", -base - 8).ptx("mul.rn.f32", scale)
+        for mask, base in ((0x0F, 2.0**23), (0xF0, 2.0**19))
+    )
+    return high.ptx(f"cvt.rn.satfinite.{_FLOATS[dtype][0]}.f32", low)
+
+
+def _raised(word: Word, mask: int, base: int) -> Word:
+    """`word & mask | base`, in one instruction where ptxas would take two."""
+    return emit(word.builder, f"lop3.b32 $0, $1, {mask}, $2, 0xEA;", word, word.constant(base), results=1)[0]

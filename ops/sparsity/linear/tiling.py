@@ -10,6 +10,15 @@ from ops.backend.runtime.tma_tiles import TmaTile
 # The outputs of one group of four warps.
 STRIP = 64
 _BITS = {"semi": 16, "int8": 8, "int4": 4}
+SPLITS, MOST_SPLIT_ROWS = (1, 2, 4, 8), 16
+
+
+class Tile(NamedTuple):
+    """What a tuner asks of a `Tiling`. A 0 leaves the choice to the rules."""
+
+    tile_rows: int = 0
+    strips: int = 0
+    split: int = 0
 
 
 class Tiling(NamedTuple):
@@ -18,6 +27,7 @@ class Tiling(NamedTuple):
     depth: int  # inputs in a stage
     resident: int  # blocks on a multiprocessor
     cluster: int = 1  # blocks that share the input's rows
+    split: int = 1  # blocks that share a tile, and each take a part of its inputs
 
 
 # With what a tile costs its multiprocessor, in nanoseconds for each input. Fitted on an H100, to
@@ -44,6 +54,7 @@ TILINGS = {
         Tiling(64, 2, 256, 1): 3.4,
         Tiling(64, 3, 256, 1): 4.6,
         Tiling(128, 2, 128, 1): 5.9,
+        Tiling(256, 2, 128, 1, 2): 9.5,
     },
     "block": {
         Tiling(16, 1, 64, 3): 0.48,
@@ -56,26 +67,29 @@ TILINGS = {
 
 def tuned_tile(
     kind: str, size: int, rows: int, shape: tuple[int, int], dtype: torch.dtype, device: torch.device
-) -> tuple[int, int]:
-    """The rows and the strips that were tuned for this hardware and much this layer, or zeros."""
+) -> Tile:
+    """What was tuned for this hardware and much this layer."""
     exact = {"out_features": shape[0], "in_features": shape[1]}
     exact |= {"block": {"blocksize": size}, "int4": {"group_size": size}}.get(kind, {})
     found = tuned.for_library("sparse_linear", [kind], device, dtype, exact, {"rows": rows}, within=1.5)
-    return found.get("tile_rows", 0), found.get("strips", 0)
+    return Tile(*(found.get(name, 0) for name in Tile._fields))
 
 
 def tiling_for(
-    kind: str, size: int, rows: int, outputs: int, multiprocessors: int, asked: tuple[int, int] = (0, 0)
+    kind: str, size: int, rows: int, shape: tuple[int, int], multiprocessors: int, asked: Tile
 ) -> Tiling:
-    """The one with the rows and the strips that are `asked`, or else the one that should take least."""
+    """The one that is `asked`, or else the one that should take least."""
+
+    def tiles(tiling: Tiling) -> int:
+        return tiles_in(tiling, strip_of(kind, size), rows, shape[0])
 
     def duration(tiling: Tiling) -> float:
-        return (
-            -(-tiles_in(tiling, strip_of(kind, size), rows, outputs) // multiprocessors)
-            * TILINGS[kind][tiling]
-        )
+        return -(-tiles(tiling) // multiprocessors) * TILINGS[kind][tiling]
 
-    best = min(TILINGS[kind], key=lambda tiling: (tiling[:2] != asked, duration(tiling)))
+    best = min(TILINGS[kind], key=lambda tiling: (tiling[:2] != asked[:2], duration(tiling)))
+    if best.rows <= MOST_SPLIT_ROWS:
+        most = min(multiprocessors * best.resident // tiles(best), shape[1] // (2 * best.depth))
+        best = best._replace(split=asked.split or max(one for one in SPLITS if one <= max(most, 1)))
     return best._replace(depth=min(size, STRIP)) if kind == "block" else best
 
 
@@ -91,6 +105,11 @@ def takes(kind: str, size: int) -> bool:
     return kind != "int4" or size in (32, 64, 128) or not size % 256
 
 
+def restores(rows: int) -> bool:
+    """Whether an int4 tile of so many rows multiplies by weights that are rounded to the layer's dtype."""
+    return rows > 64
+
+
 def strip_of(kind: str, size: int) -> int:
     """A smaller block fills only part of the tensor cores' rows."""
     return min(size, STRIP) if kind == "block" else STRIP
@@ -98,12 +117,13 @@ def strip_of(kind: str, size: int) -> int:
 
 def tma_tiles_of(kind: str, size: int, tiling: Tiling) -> dict[str, TmaTile]:
     """In the order of the kernel's tensor maps."""
-    rows, strips, depth, _, cluster = tiling
+    rows, strips, depth, _, cluster, _ = tiling
     x = TmaTile(rows, depth * (1 if kind == "int8" else 2), sharers=cluster)
     if kind == "block":
         return {"weights": TmaTile(depth, 2 * STRIP), "x": x}
+    width = depth * _BITS[kind] // 16
     tma_tiles = {
-        "weights": TmaTile(STRIP * strips, depth * _BITS[kind] // 16),
+        "weights": TmaTile(STRIP * strips, width, swizzled=width > 16),
         "x": x,
         "positions": TmaTile(strips, STRIP * depth // 8, swizzled=False),
     }

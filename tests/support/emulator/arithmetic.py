@@ -133,6 +133,9 @@ def _cvt(words, *values):
     if target.endswith("x2"):
         high, low = (_cvt([*words[:-2], target[:-2], words[-1]], one).view(np.uint16) for one in values)
         return high.astype(np.uint32) << 16 | low
+    if "satfinite" in words:
+        largest = torch.finfo(torch.bfloat16 if target == "bf16" else torch.float16).max
+        value = value.clip(-largest, largest)
     if target == "bf16":
         return torch.from_numpy(value.copy()).bfloat16().view(torch.int16).numpy().view(np.uint16)
     if words[1] in _ROUNDINGS and target[0] != "f":

@@ -79,11 +79,16 @@ class Hopper:
         else:
             self._set(operands[0], np.ones(len(threads), bool), threads)
 
+    def _elect(self, words, operands, threads):
+        self._set(operands[0].partition("|")[2], threads % WARP == 0, threads)
+
     def _mapa(self, words, operands, threads):
         address, rank = (self._get(one, "u32", threads) for one in operands[1:])
         self._set(operands[0], address | rank + 1 << _RANK, threads)
 
     def _cp(self, words, operands, threads):
+        if "prefetch" in words:
+            return
         address, row_bytes, rows, pitch, width, height, unit, swizzle = _MAP.unpack(self._maps[self._map])
         held, _ = self._memory.find(np.array([address]), (rows - 1) * pitch + row_bytes)
         skipped, pool = address - held.ctypes.data, self._program.shared_bytes

@@ -118,6 +118,8 @@ class Machine(Hopper):
                     waiting[here], polling[here], here = ~ready[here], ~ready[here], ready
                 if here.any():
                     self._run_until_a_stop(place, np.flatnonzero(here), places, stops)
+                    if (places[here] == DONE).any():  # a barrier may have waited only for those
+                        waiting &= polling
                     if self._a_phase_ended():
                         waiting &= ~polling
                         polling[:] = False
@@ -192,7 +194,9 @@ class Machine(Hopper):
         base, _, offset = operand[1:-1].partition("+")
         addresses = self._get(base, "s64", threads) + int(offset or 0)
         assert not (addresses % size).any(), f"misaligned {'.'.join(words)}"
-        if "shared" in words:
+        if "shared::cluster" in words:
+            held, offsets = self._shared, self._addresses(base, threads) + int(offset or 0)
+        elif "shared" in words:
             addresses, limit = addresses % 2**32, self._program.shared_bytes
             assert addresses.max() + size <= limit, "out of the bounds of shared memory"
             held, offsets = self._shared, addresses + threads // self._threads * limit
@@ -224,12 +228,13 @@ class Machine(Hopper):
         np.add.at(held.view(np.uint64)[:, 0], indices, self._get(operands[2], "u64", threads))
 
     def _prefetch(self, words, operands, threads):
-        self._bytes(words, operands[0], 1, threads)
+        if words[1] != "tensormap":
+            self._bytes(words, operands[0], 1, threads)
 
     def _bar(self, words, operands, threads):
         """`run` has done the waiting."""
 
-    _barrier = _fence = _bar
+    _barrier = _fence = _griddepcontrol = _bar
 
     def _shfl(self, words, operands, threads):
         (target, _, exists), lanes = operands[0].partition("|"), threads % WARP

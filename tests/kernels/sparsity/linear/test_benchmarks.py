@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import runner
-from ops.sparsity.linear import peers
+from ops.sparsity.linear import dense_peers, peers
 from tests.support.command import ROOT, environment, quickly
 
 
@@ -36,6 +36,23 @@ def test_a_rival_gives_the_pruned_layers_result(rival, tmp_path):
     outcome = quickly(tmp_path, *words, f"impl={rival}", device="cuda")
     outcome.assert_all_ok()
     assert len(outcome.rows.query("impl == @rival")) == 12
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("variant", "rival", "package"), [("int8", "dense_fp8", "torch"), ("int4", "dense_int4", "humming")]
+)
+def test_a_dense_rival_gives_the_result_of_its_own_quantised_weight(variant, rival, package, tmp_path):
+    pytest.importorskip(package)
+    outcome = quickly(tmp_path, "op=sparse_linear", f"variant={variant}", f"impl={rival}", device="cuda")
+    assert outcome.rows.query("impl == @rival")["status"].tolist() == ["ok"]
+
+
+def test_the_fp8_rival_is_near_the_dense_layer_and_nearer_its_reference():
+    x, weight, bias = torch.randn(3, 32).half(), torch.randn(16, 32).half(), torch.randn(16).half()
+    want = dense_peers.fp8_result(x, weight, bias).float()
+    torch.testing.assert_close(dense_peers.fp8(None, x, weight, bias)().float(), want, rtol=2e-3, atol=1e-2)
+    assert 0.01 < (want - (x @ weight.t() + bias)).norm() / want.norm() < 0.08
 
 
 @pytest.mark.parametrize(

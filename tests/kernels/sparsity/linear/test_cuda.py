@@ -6,8 +6,8 @@ from torch import nn
 
 from ops import sparsity
 from ops.backend.runtime import tma_tiles
-from ops.sparsity.linear import codes, formats
-from ops.sparsity.linear.tiling import TILINGS, tiling_for
+from ops.sparsity.linear import codes, formats, repeats
+from ops.sparsity.linear.tiling import TILINGS, Tile, restores, tiling_for
 from tests.kernels.embeddings.support import assert_same, normal
 from tests.kernels.sparsity.linear.support import converted
 from tests.kernels.sparsity.support import BFLOAT, HALF, assert_near
@@ -34,6 +34,7 @@ def hopper(request, monkeypatch):
         pytest.skip("needs a Hopper GPU")
     yield device
     cuda._plan.cache_clear()
+    repeats._known.clear()
     tma_tiles.tensor_map.cache_clear()
 
 
@@ -44,9 +45,9 @@ def layer_of(kind, inputs, outputs, device, dtype=HALF, size=None, bias=True):
     return converted(layer, kind, sized and sized(size or SIZES[kind]))
 
 
-def assert_right(layer, x):
+def assert_right(layer, x, is_restored=False):
     """Each element is within a rounding of its exact value, and a little for the float32 sums."""
-    weight = layer.weight.float().to_dense().double()
+    weight = (layer.weight if is_restored else layer.weight.float()).to_dense().double()
     given = torch.mul(*codes.of_input(x)) if layer.weight.kind == "int8" else x
     want = given.double() @ weight.t() + (0 if layer.bias is None else layer.bias.double())
     got = layer(x)
@@ -59,7 +60,51 @@ def test_every_tiling_handles_edges_and_several_tiles_and_rounds_of_stages(kind,
     monkeypatch.setattr(cuda, "tiling_for", lambda *sizes: tiling)
     monkeypatch.setattr(cuda, "BAND_BYTES", 2 * tiling.rows * 1200)
     rows, inputs, outputs = (2 * tiling.rows + 3, 584, 270) if hopper.type == "cpu" else (700, 2120, 4302)
-    assert_right(layer_of(kind, inputs, outputs, hopper), normal(rows, inputs, device=hopper))
+    x = normal(rows, inputs, device=hopper)
+    assert_right(layer_of(kind, inputs, outputs, hopper), x, kind == "int4" and restores(tiling.rows))
+
+
+@pytest.mark.parametrize(("split", "inputs"), [(2, 2600), (8, 1100)])
+@pytest.mark.parametrize("kind", TILINGS)
+def test_a_cluster_splits_a_tiles_inputs_even_if_some_blocks_get_none(
+    kind, split, inputs, hopper, monkeypatch
+):
+    monkeypatch.setattr(cuda, "tiling_for", lambda *sizes: min(TILINGS[kind])._replace(split=split))
+    assert_right(layer_of(kind, inputs, 70, hopper), normal(19, inputs, device=hopper))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(BFLOAT, 32), (HALF, 64), (BFLOAT, 512)], ids=str)
+def test_many_rows_meet_the_int4_weights_of_to_dense_at_any_magnitude(dtype, size, hopper, monkeypatch):
+    monkeypatch.setattr(cuda, "tiling_for", lambda *sizes: max(TILINGS["int4"]))
+    sizes = torch.tensor([1e-6, 1e-3, 1, 65504], device=hopper).repeat(2)[:, None]
+    layer = nn.Linear(600, 8, bias=False, device=hopper, dtype=dtype).requires_grad_(False)
+    layer.weight.copy_(normal(8, 600, device=hopper).float().clamp(-1, 1) * sizes)
+    converted(layer, "int4", sparsity.Int4SemiSparseConfig(size))
+    assert torch.equal(
+        layer(torch.eye(600, device=hopper, dtype=dtype)[-250:]), layer.weight.to_dense().t()[-250:]
+    )
+
+
+@pytest.mark.parametrize("kind", TILINGS)
+def test_a_repeated_call_skips_the_checks_and_follows_its_arguments(kind, hopper, monkeypatch):
+    layer, other = layer_of(kind, 128, 70, hopper), layer_of(kind, 128, 70, hopper)
+    x, y = normal(2, 2, 3, 128, device=hopper)
+    want = [layer(one.flatten(0, 1)).view(2, 3, 70) for one in (x, y)]
+    layer(x)
+    with monkeypatch.context() as patched:
+        patched.setattr(formats, "linear", None)
+        assert_same([layer(x), layer(y)], want)
+        layer.bias.data = layer.bias + 1
+        assert_near(layer(x), want[0] + 1)
+
+    unaligned = torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x)
+    strided = x.transpose(0, 2).contiguous().transpose(0, 2)
+    assert_same([other(x), other(x), other(unaligned), other(strided)], [want[0]] * 4)
+    assert other(x.clone().requires_grad_()).requires_grad
+    with torch.autocast(hopper.type, BFLOAT):
+        assert other(x).dtype == BFLOAT
+    with pytest.raises(ValueError, match=r"but the input is torch\.float32"):
+        other(x.float())
 
 
 @pytest.mark.parametrize(
@@ -113,14 +158,13 @@ def test_a_nan_or_an_infinity_in_an_int8_input_spoils_its_row_alone(hopper):
 @pytest.mark.parametrize(("kind", "tiling"), EVERY_TILING, ids=str)
 def test_compiles_without_a_gpu_stays_in_registers_and_overlaps_its_products(kind, tiling):
     log = product_kernel.kernel(kind, HALF, SIZES[kind], tiling).code((9, 0)).resources
-    # The largest int4 tile keeps two words on the stack.
-    assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log))) <= 8 * (kind == "int4")
+    assert max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill)", log))) == 0
     assert "serialized" not in log
 
 
 @pytest.mark.parametrize("kind", TILINGS)
 def test_few_rows_get_a_small_tile_and_many_a_large_one(kind):
-    chosen = [tiling_for(kind, SIZES[kind], rows, 24576, 132) for rows in (1, 16, 2048)]
+    chosen = [tiling_for(kind, SIZES[kind], rows, (24576, 8192), 132, Tile()) for rows in (1, 16, 2048)]
     assert chosen == [min(TILINGS[kind]), min(TILINGS[kind]), max(TILINGS[kind])]
 
 
@@ -147,6 +191,24 @@ def test_gives_the_same_bits_at_every_call_and_on_any_stream(kind):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         assert_same([layer(x) for _ in range(3)], [want] * 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", TILINGS)
+def test_a_layer_that_starts_early_waits_for_the_one_ahead(kind):
+    layer, x = layer_of(kind, 2048, 2048, "cuda"), normal(3, 2048, device="cuda")
+
+    def chain(between):
+        y = x
+        for _ in range(6):
+            y = layer(y)
+            between()
+        return y
+
+    want = chain(torch.cuda.synchronize)
+    for _ in range(5):
+        torch.cuda._sleep(2_000_000)
+        assert_same(chain(lambda: None), want)
 
 
 @pytest.mark.gpu
