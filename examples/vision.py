@@ -34,6 +34,8 @@ def inputs(case: Any) -> tuple[Tensor, nn.Module]:
     shape = case.shape
     memory_format = torch.channels_last if shape.layout == "NHWC" else torch.contiguous_format
     model = transformers.AutoModelForImageClassification.from_config(CONFIGS[shape.model](num_labels=CLASSES))
+    for norm in (one for one in model.modules() if isinstance(one, nn.BatchNorm2d)):
+        norm.reset_parameters()  # EfficientNet's begin near zero, which leaves nothing of the input
     model.to(case.device, memory_format=memory_format)
     x = torch.randn(shape.batch, 3, shape.side, shape.side).to(case.device, memory_format=memory_format)
     torch.optim.swa_utils.update_bn([x], model)
@@ -65,7 +67,7 @@ def _step(case: Any, x: Tensor, model: Any, training: bool) -> Callable[[], Tens
             nn.functional.cross_entropy(
                 logits.float(), torch.arange(len(x), device=x.device) % CLASSES
             ).backward()
-        return logits.detach()
+        return logits.detach().float()
 
     return run
 

@@ -25,6 +25,7 @@ FORMAT_VERSION = 1
 SHIPPED = Path(__file__).with_name("tuned.json")
 VARIABLE = "OPSWEEP_TUNED"  # names a user's own files for the library's kernels
 MOST_SHAPES = 4096
+LEAST_SHIPPED_GAIN = 1.02
 _FUNCTIONS = {"cdiv": lambda a, b: -(-a // b), "min": min, "max": max, "abs": abs}
 _GENERATION = {"cpu family": "family", "model": "model", "CPU implementer": "implementer", "CPU part": "part"}
 
@@ -102,9 +103,13 @@ def hardware(device: torch.device) -> str:
 
 
 def ship(file: File) -> None:
-    """Replaces the library's entries for the ops and the hardware that `file` has."""
-    new = read(file)
-    replaced = {(one["op"], _model(one)) for one in new}
+    """Replaces the library's entries for the ops and the hardware that `file` has.
+
+    A winner that hardly beats the built-in rule's tile is left out, since it may lose at a shape nearby.
+    """
+    found = read(file)
+    replaced = {(one["op"], _model(one)) for one in found}
+    new = [one for one in found if (one["gain_over_default"] or math.inf) >= LEAST_SHIPPED_GAIN]
     kept = [one for one in read(SHIPPED) if (one["op"], _model(one)) not in replaced]
     lines = ",\n".join(map(json.dumps, kept + new))
     SHIPPED.write_text(

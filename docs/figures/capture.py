@@ -21,7 +21,7 @@ from runner.system import allocator
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 STEPS = ("llama_inference", "llama_training", "convnext_inference", "convnext_training")
-REPEATS, PAIRS = 3, 15
+REPEATS, PAIRS = {"cpu": 3, "cuda": 1}, 15
 
 
 class Figures(NamedTuple):
@@ -39,13 +39,13 @@ def device() -> str:
 
 
 def table() -> str:
-    lines, origins = [], set()
+    lines, origins, count = [], set(), REPEATS[device()]
     for step in STEPS:
-        repeats = [_measured(step, with_probes=not repeat) for repeat in range(REPEATS)]
+        repeats = [_measured(step, with_probes=not repeat) for repeat in range(count)]
         results, each = repeats[0][0], [figures for _, figures in repeats]
         found = Figures(*map(statistics.median, zip(*each, strict=True)))
         ratios = [one.replayed_over_profiled for one in each]
-        span = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        span = f" ({min(ratios):.2f} to {max(ratios):.2f})" * (count > 1)
         failed = sum(row["status"] not in NOT_FAILED for one, _ in repeats for row in one.rows)
         is_converted = step.startswith("convnext")
         lines.append(
@@ -55,7 +55,7 @@ def table() -> str:
                 "Capturing took": f"{found.capture_s:.0f} s",
                 "Captured": f"{found.captured:.1f}%",
                 "Failed rows": f"{failed} of {sum(len(one.rows) for one, _ in repeats)}",
-                "Replayed over profiled": f"{found.replayed_over_profiled:.2f} ({span})",
+                "Replayed over profiled": f"{found.replayed_over_profiled:.2f}{span}",
                 "`convert_`, predicted": times_as_fast(found.predicted_gain) * is_converted,
                 "`convert_`, measured": times_as_fast(_gain(step.endswith("training")))
                 if is_converted
@@ -63,7 +63,7 @@ def table() -> str:
             }
         )
         origins.add(
-            page.origin(results.rows[0]["hardware"], {"torch": results.record["versions"]["torch"]}, REPEATS)
+            page.origin(results.rows[0]["hardware"], {"torch": results.record["versions"]["torch"]}, count)
         )
     return page.markdown(lines, sorted(origins))
 

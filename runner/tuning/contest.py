@@ -111,7 +111,9 @@ class Contest:
     def winner(self, final: Sequence[Row]) -> Record | None:
         """Its figures are those of the paired rounds of `final`."""
         timed = [
-            (one, row) for one in self.finalists() if (row := self._row(final, one)) and row["status"] == "ok"
+            (one, row)
+            for one in self.entrants()
+            if self._point(one) and (row := self._row(final, one)) and row["status"] == "ok"
         ]
         if not timed:
             return None

@@ -79,11 +79,15 @@ def test_the_lookup_knows_the_runners_name_of_the_cpu_and_its_functions():
     assert tuned._FUNCTIONS.keys() == expressions.FUNCTIONS.keys()
 
 
-def test_shipping_replaces_only_that_hardwares_entries(tmp_path, monkeypatch):
+def test_shipping_replaces_only_that_hardwares_entries_with_the_clear_winners(tmp_path, monkeypatch):
     monkeypatch.setattr(
         tuned, "SHIPPED", saved(tmp_path, {}, {"hardware": "another"}).rename(tmp_path / "ours")
     )
-    tuned.ship(saved(tmp_path, {"params": {"id": 9}}))
+    tuned.ship(
+        saved(
+            tmp_path, *({"params": {"id": n}, "gain_over_default": gain} for n, gain in ((8, 1.01), (9, 1.1)))
+        )
+    )
     assert [one["params"]["id"] for one in tuned.read(tuned.SHIPPED)] == [1, 9]
 
 
@@ -111,6 +115,6 @@ def test_a_tuned_tile_replaces_the_cost_models_choice_for_a_sparse_layer(tmp_pat
 
     def tile(size, rows):
         asked = tiling.tuned_tile("int4", size, rows, (256, 512), torch.half, CPU)
-        return tiling.tiling_for("int4", size, rows, 256, 132, asked)[:2]
+        return tiling.tiling_for("int4", size, rows, (256, 512), 132, asked)[:2]
 
     assert [tile(128, 16), tile(128, 1), tile(64, 16)] == [(64, 2), (16, 1), (16, 1)]

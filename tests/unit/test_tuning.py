@@ -10,6 +10,7 @@ import torch
 
 import runner
 from runner.report.page import searches
+from runner.tuning.contest import Contest
 from tests.support.command import opsweep, quickly, write
 
 FEW_ROUNDS = {"name": "quick", "rounds": 8}
@@ -82,6 +83,16 @@ def test_the_winner_has_the_time_of_the_paired_rounds_and_its_gains():
 def test_a_default_outside_the_space_is_timed_and_does_not_win():
     result = tune(lambda x, ms=0: waits(x, ms), params={"ms": [3, 30]})
     assert (result.best, result.entries[0]["gain_over_default"] < 1) == ({"ms": 3}, True)
+
+
+def test_a_default_in_the_space_wins_the_final_rounds_though_its_try_was_slow(monkeypatch):
+    tell = Contest.tell
+
+    def unlucky(self, config, figures, seconds):
+        return tell(self, config, figures | {"time_us": 1e6} if config == {"ms": 0} else figures, seconds)
+
+    monkeypatch.setattr(Contest, "tell", unlucky)
+    assert tune(lambda x, ms=0: waits(x, ms), params={"ms": [0, 3]}).best == {"ms": 0}
 
 
 def test_with_no_reference_the_default_judges_and_not_the_first_config():

@@ -5,6 +5,7 @@ shared memory. Groups of four warps multiply what arrives, and release each stag
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,11 +18,11 @@ from ops.backend.layout import POOL, TENSOR_MAP
 from ops.backend.runtime.tma_tiles import TmaTile
 
 _TYPES = {torch.float16: "f32.f16.f16", torch.bfloat16: "f32.bf16.bf16", torch.int8: "s32.s8.s8"}
-_CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
+_SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
 
 
 class StageRing:
-    """Every thread of the cluster makes it, and ends with `close`.
+    """Every thread of the cluster makes it, then calls `publish_barriers`, and ends with `close`.
 
     Tile `n` is of the kernel's tensor map `n`. Order them so that each swizzled one starts at a multiple of
     1024 bytes.
@@ -44,8 +45,6 @@ class StageRing:
         with only_if(thread.below(stages)):
             for barriers, count in ((self._full, 1), (self._empty, readers * cluster)):
                 self._emit(f"mbarrier.init.shared::cta.b64 [$0], {count};", barriers + thread * 8)
-            self._emit("fence.mbarrier_init.release.cluster;")
-        self._emit("bar.sync 0;" if cluster == 1 else _CLUSTER_BARRIER)
 
     def fill(self, corners: Sequence[tuple[Word, Word]], rank: Word) -> None:
         """For one thread. Fetches each TMA tile from its (row, byte), once the next stage is free."""
@@ -55,27 +54,16 @@ class StageRing:
         for number, (tma_tile, start, (row, byte)) in enumerate(
             zip(self._panels, self._starts(stage), corners, strict=True)
         ):
-            skipped, to_all = rank * (tma_tile.rows // tma_tile.sharers % tma_tile.rows), tma_tile.sharers > 1
-            code = _with_map(
-                number,
-                "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                f"{'.multicast::cluster' * to_all} [$0], [map, {{$1, $2}}], [$3]"
-                f"{f', {2**tma_tile.sharers - 1}' * to_all};",
-            )
+            skipped = rank * (tma_tile.rows // tma_tile.sharers % tma_tile.rows)
+            code = _with_map(number, _copy_code(tma_tile))
             for along in range(0, tma_tile.row_bytes, tma_tile.width):
                 target = start + skipped * tma_tile.width + tma_tile.offset(along)
                 self._emit(code, target, (byte + along) // tma_tile.unit, row + skipped, full)
         self._advance(self._filling)
 
-    def prefetch(self, number: int, row: Word, byte: Word) -> None:
-        """Brings that TMA tile into L2."""
-        tma_tile = self._panels[number]
-        code = _with_map(number, "cp.async.bulk.prefetch.tensor.2d.L2.global [map, {$0, $1}];")
-        for along in range(0, tma_tile.row_bytes, tma_tile.width):
-            self._emit(code, (byte + along) // tma_tile.unit, row)
-
-    def prefetch_map(self, number: int) -> None:
-        self._emit(_with_map(number, "prefetch.tensormap [map];"))
+    def prefetch_maps(self) -> None:
+        for number in range(len(self._panels)):
+            self._emit(_with_map(number, "prefetch.tensormap [map];"))
 
     def acquire(self) -> list[Word]:
         """Waits for the next stage, and gives the address of each TMA tile."""
@@ -97,12 +85,11 @@ class StageRing:
     def close(self) -> None:
         """A block must outlast what its neighbours send to it."""
         if self._cluster > 1:
-            self._emit(_CLUSTER_BARRIER)
+            self._emit("barrier.cluster.arrive; barrier.cluster.wait;")
 
     def _wait(self, place: Sequence[Any], barriers: Word, ahead: int) -> Word:
         stage, phase = map(self._read, place)
-        code = "$$again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; @!done bra $$again;"
-        self._emit(f"{{ .reg .pred done; {code} }}", barriers + stage * 8, phase ^ ahead)
+        _wait_for_phase(barriers + stage * 8, phase ^ ahead)
         return stage
 
     def _advance(self, place: Sequence[Any]) -> None:
@@ -136,6 +123,9 @@ class Sums:
         self._names = [f"{name}{number}" for number in range(columns // 2)]
         emit(builder, f".reg .b32 {name}<{len(self._names)}>;")
 
+    def __len__(self) -> int:
+        return len(self._names)
+
     def __getitem__(self, number: int) -> Word:
         return emit(self._builder, f"mov.b32 $0, {self._names[number]};", results=1)[0]
 
@@ -150,29 +140,13 @@ class Sums:
         )
         emit(self._builder, code, *factors)
 
-    @contextlib.contextmanager
-    def gathered(self, room: Word, rank: Word, blocks: int, kind: str) -> Iterator[None]:
-        """A `with` block for the first block of a cluster, whose sums have become those of all.
-
-        They are added as `kind`, in order of rank. `room` is shared memory for the thread's own.
-        """
-        fours = {4 * first: self._names[first : first + 4] for first in range(0, len(self._names), 4)}
-        for offset, names in fours.items():
-            emit(self._builder, f"st.shared.v4.b32 [$0], {{{', '.join(names)}}};", room + offset)
-        emit(self._builder, _CLUSTER_BARRIER)
-        with only_if(rank.below(1)):
-            theirs = [
-                (names, read_shared((room + offset).ptx("mapa.shared::cluster.u32", other), 4, "::cluster"))
-                for other in range(1, blocks)
-                for offset, names in fours.items()
-            ]
-            for names, words in theirs:
-                code = (f"add.{kind} {name}, {name}, ${place};" for place, name in enumerate(names))
-                emit(self._builder, " ".join(code), *words)
-        emit(self._builder, "barrier.cluster.arrive;")  # a block must outlast the reading of its sums
-        with only_if(rank.below(1)):
-            yield
-        emit(self._builder, "barrier.cluster.wait;")
+    def add(self, first: int, words: Sequence[Word], kind: str) -> None:
+        names = self._names[first : first + len(words)]
+        emit(
+            self._builder,
+            " ".join(f"add.{kind} {name}, {name}, ${n};" for n, name in enumerate(names)),
+            *words,
+        )
 
     def begin(self) -> None:
         """Comes after the operands' registers are written, and before a run of `multiply`."""
@@ -204,6 +178,51 @@ class Sums:
 
     def finish(self) -> None:
         emit(self._builder, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;")
+
+
+class SplitSums:
+    """Adds the `Sums` of a cluster's blocks up in its first block, once, and in order of rank.
+
+    The others write to that block's shared memory. A barrier of the whole cluster would cost a microsecond.
+    """
+
+    BARRIER_BYTES = 16
+
+    def __init__(self, thread: Word, address: Word, sums: Sums, threads: int, blocks: int) -> None:
+        """Every thread makes it, before `publish_barriers`. The first `threads` of each block have sums."""
+        self._sums, self._blocks, self._barrier = sums, blocks, address
+        self._own, self._threads = address + self.BARRIER_BYTES + thread * 16, threads
+        with only_if(thread.below(1)):
+            size = 4 * len(sums) * threads * (blocks - 1)
+            emit(thread.builder, "mbarrier.init.shared::cta.b64 [$0], 1;", address)
+            emit(thread.builder, f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", address)
+
+    @contextlib.contextmanager
+    def in_the_first_block(self, rank: Word, kind: str) -> Iterator[None]:
+        """A `with` block in which the sums are those of all, added as `kind`."""
+        builder, sums, firsts = rank.builder, self._sums, range(0, len(self._sums), 4)
+        with builder.if_else(rank.below(1).value) as (receiving, sending):
+            with sending:
+                own, barrier = (one.ptx("mapa.shared::cluster.u32", 0) for one in (self._own, self._barrier))
+                for first in firsts:
+                    code = f"{_SEND} [$0], {{$2, $3, $4, $5}}, [$1];"
+                    place = own + ((rank - 1) * len(sums) + first) * 4 * self._threads
+                    emit(builder, code, place, barrier, *(sums[first + k] for k in range(4)))
+            with receiving:
+                _wait_for_phase(self._barrier, rank.constant(0), ".acquire.cluster")
+                for other, first in itertools.product(range(self._blocks - 1), firsts):
+                    sums.add(
+                        first,
+                        read_shared(self._own + (other * len(sums) + first) * 4 * self._threads, 4),
+                        kind,
+                    )
+                yield
+
+
+def publish_barriers(builder: Any, blocks: int) -> None:
+    """For every thread of a cluster of so many blocks, between making barriers and using them."""
+    emit(builder, "fence.mbarrier_init.release.cluster;")
+    emit(builder, "bar.sync 0;" if blocks == 1 else "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
 
 
 @contextlib.contextmanager
@@ -242,15 +261,31 @@ def swizzle(tma_tile: TmaTile, row: Word) -> Word:
     return start | start >> 3 & tma_tile.width - 16
 
 
-def read_shared(address: Word, count: int, scope: str = "") -> list[Word]:
+def read_shared(address: Word, count: int) -> list[Word]:
     """1, 2 or 4 words."""
     targets = f".v{count}.b32 {{{', '.join(f'${n}' for n in range(count))}}}" if count > 1 else ".b32 $0"
-    return emit(address.builder, f"ld.shared{scope}{targets}, [${count}];", address, results=count)
+    return emit(address.builder, f"ld.shared{targets}, [${count}];", address, results=count)
 
 
 def transposed(pair: Word) -> Word:
     """Lane `4q + t` holds elements `2t` and `2t + 1` of row `q` of an 8x8 matrix of 16-bit elements."""
     return emit(pair.builder, "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", pair, results=1)[0]
+
+
+def _wait_for_phase(barrier: Word, parity: Word, order: str = "") -> None:
+    code = f"$$again: mbarrier.try_wait.parity{order}.shared::cta.b64 done, [$0], $1; @!done bra $$again;"
+    emit(barrier.builder, f"{{ .reg .pred done; {code} }}", barrier, parity)
+
+
+def _copy_code(tma_tile: TmaTile) -> str:
+    before, operands = "", "[$0], [map, {$1, $2}], [$3]"
+    opcode = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    if tma_tile.sharers > 1:
+        opcode, operands = f"{opcode}.multicast::cluster", f"{operands}, {2**tma_tile.sharers - 1}"
+    if tma_tile.is_read_once:
+        before = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+        opcode, operands = f"{opcode}.L2::cache_hint", f"{operands}, policy"
+    return f"{before}{opcode} {operands};"
 
 
 def _with_map(number: int, code: str) -> str:

@@ -27,6 +27,7 @@ class TmaTile(NamedTuple):
     row_bytes: int
     swizzled: bool = True
     sharers: int = 1  # blocks of a cluster that want the same tma_tile, of which each fetches a share for all
+    is_read_once: bool = False  # so it leaves L2 first, and pushes out nothing that must be written back
 
     @property
     def width(self) -> int:

@@ -16,10 +16,12 @@ from numba import cuda
 from ops.backend import cuda as backend
 from ops.backend.codegen.bit_ops import Word, read_words, write_words
 from ops.backend.codegen.hopper import (
+    SplitSums,
     StageRing,
     Sums,
     in_one_lane,
     let_the_next_kernel_start,
+    publish_barriers,
     transposed,
     wait_for_the_kernel_ahead,
 )
@@ -31,7 +33,6 @@ from ops.sparsity.linear.steps import STEPS, ThreadCoords
 from ops.sparsity.linear.tiling import STRIP, Tiling, strip_of, tma_tiles_of
 
 MOST_STAGES = 16
-PREFETCHED = 1
 
 
 class Call(NamedTuple):
@@ -60,7 +61,8 @@ def kernel(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> backend.
 
 def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Definition:
     tma_tiles, side = tma_tiles_of(kind, size, tiling), strip_of(kind, size)
-    split, sums_bytes = tiling.split, 4 * tiling.rows * STRIP * tiling.strips * (tiling.split > 1)
+    split, sums_bytes = tiling.split, 4 * tiling.rows * STRIP * tiling.strips * (tiling.split - 1)
+    sums_bytes += SplitSums.BARRIER_BYTES * (split > 1)
     stages = min(stages_that_fit(list(tma_tiles.values()), tiling.resident, sums_bytes), MOST_STAGES)
     pieces = size // side  # of a block, along each side
 
@@ -85,18 +87,13 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
         thread, block, blocks = map(Word.of, indices)
         sums, partial = (Sums(thread.builder, name, tiling.rows) for name in ("sum", "partial"))
         ring = StageRing(thread, list(tma_tiles.values()), stages, 4 * tiling.strips, tiling.cluster)
+        parts = SplitSums(thread, ring.end, sums, 4 * WARP * tiling.strips, split) if split > 1 else None
+        publish_barriers(thread.builder, tiling.cluster * split)
         # The shuffle tells ptxas that a warp's lanes agree.
         coords = ThreadCoords((thread // WARP).of_lane(thread.constant(0)), thread % WARP)
         rank, block, blocks = block % split, block // split, blocks // split
         with in_one_lane(coords.warp, 0):
-            ring.prefetch_map(list(tma_tiles).index("x"))
-            if kind != "block" and PREFETCHED:  # whose addresses come from memory
-                row, strip = _corner(layer, tiling, side, block // tiling.cluster, block)
-                first, last = steps_of(layer, strip, rank)
-                for step in first.up_to(last.ptx("min.u32", first + PREFETCHED * stages)):
-                    for number, corner in enumerate(corners(layer, row, strip, step)):
-                        if list(tma_tiles)[number] != "x":
-                            ring.prefetch(number, *corner)
+            ring.prefetch_maps()
         wait_for_the_kernel_ahead(thread.builder)
         let_the_next_kernel_start(thread.builder)
         with thread.builder.if_else(coords.warp.below(4 * tiling.strips).value) as (multiplying, fetching):
@@ -112,8 +109,8 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
                         stage = dict(zip(tma_tiles, ring.acquire(), strict=True))
                         STEPS[kind](dtype, tma_tiles, stage, coords, sums, partial)
                         ring.release(coords.lane)
-                    room, added = ring.end + thread * 2 * tiling.rows, "s32" if kind == "int8" else "f32"
-                    with sums.gathered(room, rank, split, added) if split > 1 else contextlib.nullcontext():
+                    added = "s32" if kind == "int8" else "f32"
+                    with parts.in_the_first_block(rank, added) if parts else contextlib.nullcontext():
                         write(sums)
         ring.close()
 
@@ -134,26 +131,16 @@ def _pieces(length: Scalar, size: int) -> Word:
 
 def _tiles(layer: Any, tiling: Tiling, side: int, block: Word, blocks: Word) -> Iterator[tuple[Word, Word]]:
     """The first row and the first strip of each of a block's tiles."""
-    down, across = _grid(layer, tiling, side)
-    if tiling.split > 1:  # there is a cluster for each
-        yield _corner(layer, tiling, side, block, block)
-        return
-    for tile in (block // tiling.cluster).up_to(down * across, blocks // tiling.cluster):
-        yield _corner(layer, tiling, side, tile, block)
-
-
-def _grid(layer: Any, tiling: Tiling, side: int) -> tuple[Word, Word]:
-    return _pieces(layer.rows, tiling.rows), _pieces(layer.outputs, side * tiling.strips * tiling.cluster)
-
-
-def _corner(layer: Any, tiling: Tiling, side: int, tile: Word, block: Word) -> tuple[Word, Word]:
-    (down, across), band = _grid(layer, tiling, side), Word.of(layer.band)
-    top = tile // (band * across) * band
-    height, rest = (down - top).ptx("min.u32", band), tile - top * across
-    return (
-        (top + rest % height) * tiling.rows,
-        (rest // height * tiling.cluster + block % tiling.cluster) * tiling.strips,
-    )
+    cluster, band = tiling.cluster, Word.of(layer.band)
+    down, across = _pieces(layer.rows, tiling.rows), _pieces(layer.outputs, side * tiling.strips * cluster)
+    # A tile that is split has a cluster of its own.
+    for tile in [block] if tiling.split > 1 else (block // cluster).up_to(down * across, blocks // cluster):
+        top = tile // (band * across) * band
+        height, rest = (down - top).ptx("min.u32", band), tile - top * across
+        yield (
+            (top + rest % height) * tiling.rows,
+            (rest // height * cluster + block % cluster) * tiling.strips,
+        )
 
 
 def _writer(

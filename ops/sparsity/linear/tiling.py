@@ -1,5 +1,6 @@
 """How the Hopper kernel divides a layer's work."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from ops.backend.runtime.tma_tiles import TmaTile
 # The outputs of one group of four warps.
 STRIP = 64
 _BITS = {"semi": 16, "int8": 8, "int4": 4}
-SPLITS, MOST_SPLIT_ROWS = (1, 2, 4, 8), 16
+SPLITS, MOST_SPLIT_ROWS = (1, 2, 4), 64
+STREAMED = 16
 
 
 class Tile(NamedTuple):
@@ -49,12 +51,12 @@ TILINGS = {
         Tiling(256, 2, 128, 1, 2): 4.55,
     },
     "int4": {
-        Tiling(16, 1, 256, 3): 1.2,
-        Tiling(64, 1, 256, 1): 2.2,
-        Tiling(64, 2, 256, 1): 3.4,
-        Tiling(64, 3, 256, 1): 4.6,
-        Tiling(128, 2, 128, 1): 5.9,
-        Tiling(256, 2, 128, 1, 2): 9.5,
+        Tiling(16, 1, 512, 2): 1.2,
+        Tiling(64, 1, 256, 1): 1.95,
+        Tiling(64, 2, 256, 1): 3.05,
+        Tiling(64, 3, 256, 1): 3.9,
+        Tiling(128, 2, 128, 1): 4.9,
+        Tiling(256, 2, 128, 1, 2): 7.8,
     },
     "block": {
         Tiling(16, 1, 64, 3): 0.48,
@@ -83,13 +85,21 @@ def tiling_for(
     def tiles(tiling: Tiling) -> int:
         return tiles_in(tiling, strip_of(kind, size), rows, shape[0])
 
-    def duration(tiling: Tiling) -> float:
-        return -(-tiles(tiling) // multiprocessors) * TILINGS[kind][tiling]
+    def split(tiling: Tiling) -> int:
+        """Half of the multiprocessors use all of memory's bandwidth, but int4 needs them all to decode."""
+        if tiling.strips > 1 or tiling.rows > MOST_SPLIT_ROWS:
+            return 1
+        wanted = {"int4": multiprocessors, "block": 0}.get(kind, multiprocessors // 2)
+        most = max(min(wanted // tiles(tiling), shape[1] // (2 * tiling.depth)), 1)
+        return asked.split or max(one for one in SPLITS if one <= most)
 
-    best = min(TILINGS[kind], key=lambda tiling: (tiling[:2] != asked[:2], duration(tiling)))
-    if best.rows <= MOST_SPLIT_ROWS:
-        most = min(multiprocessors * best.resident // tiles(best), shape[1] // (2 * best.depth))
-        best = best._replace(split=asked.split or max(one for one in SPLITS if one <= max(most, 1)))
+    def duration(tiling: Tiling) -> float:
+        return -(-tiles(tiling) // multiprocessors) * TILINGS[kind][tiling] / split(tiling)
+
+    # A stage has whole runs of one scale, or lies within one.
+    usable = (one for one in TILINGS[kind] if kind != "int4" or not (size % one.depth and one.depth % size))
+    best = min(usable, key=lambda tiling: (tiling[:2] != asked[:2], duration(tiling)))
+    best = best._replace(split=split(best))
     return best._replace(depth=min(size, STRIP)) if kind == "block" else best
 
 
@@ -119,14 +129,14 @@ def tma_tiles_of(kind: str, size: int, tiling: Tiling) -> dict[str, TmaTile]:
     """In the order of the kernel's tensor maps."""
     rows, strips, depth, _, cluster, _ = tiling
     x = TmaTile(rows, depth * (1 if kind == "int8" else 2), sharers=cluster)
+    of_weight = functools.partial(TmaTile, is_read_once=rows <= STREAMED)
     if kind == "block":
-        return {"weights": TmaTile(depth, 2 * STRIP), "x": x}
-    width = depth * _BITS[kind] // 16
+        return {"weights": of_weight(depth, 2 * STRIP), "x": x}
     tma_tiles = {
-        "weights": TmaTile(STRIP * strips, width, swizzled=width > 16),
+        "weights": of_weight(STRIP * strips, depth * _BITS[kind] // 16),
         "x": x,
-        "positions": TmaTile(strips, STRIP * depth // 8, swizzled=False),
+        "positions": of_weight(strips, STRIP * depth // 8, swizzled=False),
     }
     if kind == "int4":
-        tma_tiles["scales"] = TmaTile(max(depth // size, 1), 4 * STRIP * strips, swizzled=False)
+        tma_tiles["scales"] = of_weight(max(depth // size, 1), 4 * STRIP * strips, swizzled=False)
     return tma_tiles

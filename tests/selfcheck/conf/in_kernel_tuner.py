@@ -25,7 +25,7 @@ _, found = kernel_tuner.tune_kernel(
     grid_div_x=[],
     grid_div_y=["BLOCK_X", "TILE_X"],
     grid_div_z=["BLOCK_Y", "TILE_Y"],
-    restrictions=impl["where"],
+    restrictions=[*impl["where"], f"{impl['shared']} <= 49152"],  # a launch with more would end its search
     smem_args={"size": impl["shared"]},
     block_size_names=impl["block"],
     lang="CUPY",

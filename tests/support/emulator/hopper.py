@@ -87,12 +87,11 @@ class Hopper:
         self._set(operands[0], address | rank + 1 << _RANK, threads)
 
     def _cp(self, words, operands, threads):
-        if "prefetch" in words:
-            return
         address, row_bytes, rows, pitch, width, height, unit, swizzle = _MAP.unpack(self._maps[self._map])
         held, _ = self._memory.find(np.array([address]), (rows - 1) * pitch + row_bytes)
         skipped, pool = address - held.ctypes.data, self._program.shared_bytes
         matrix = np.lib.stride_tricks.as_strided(held[skipped:], (rows, row_bytes), (pitch, 1))
+        to_all = "multicast::cluster" in words
         corners = (self._get(one, "s32", threads) for one in operands[2])
         targets, barriers = (self._addresses(operands[place], threads) for place in (0, 3))
         for target, barrier, across, down in zip(targets, barriers, *corners, strict=True):
@@ -102,7 +101,7 @@ class Hopper:
             assert not offset % 128
             assert offset + box.size <= pool
             first = block - block % self._program.cluster
-            ranks = [rank for rank in range(16) if len(operands) > 4 and int(operands[4]) >> rank & 1]
+            ranks = [rank for rank in range(16) if to_all and int(operands[4]) >> rank & 1]
             for one in [first + rank for rank in ranks] or [block]:
                 self._shared[one * pool + _swizzled(offset + np.arange(box.size), swizzle)] = box.ravel()
                 self._change(one * pool + barrier % pool, 0, -box.size)

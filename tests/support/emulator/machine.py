@@ -118,8 +118,6 @@ class Machine(Hopper):
                     waiting[here], polling[here], here = ~ready[here], ~ready[here], ready
                 if here.any():
                     self._run_until_a_stop(place, np.flatnonzero(here), places, stops)
-                    if (places[here] == DONE).any():  # a barrier may have waited only for those
-                        waiting &= polling
                     if self._a_phase_ended():
                         waiting &= ~polling
                         polling[:] = False
@@ -221,6 +219,8 @@ class Machine(Hopper):
         values = np.stack([self._get(name, words[-1], threads) for name in _as_list(operands[1])], 1)
         held, indices = self._bytes(words, operands[0], values[0].nbytes, threads)
         held[indices] = values.view(np.uint8)
+        for barrier in self._addresses(operands[2], threads) if "async" in words else ():
+            self._change(barrier, 0, -values[0].nbytes)
 
     def _atom(self, words, operands, threads):
         assert words[-2:] == ("add", "u64")
@@ -234,7 +234,7 @@ class Machine(Hopper):
     def _bar(self, words, operands, threads):
         """`run` has done the waiting."""
 
-    _barrier = _fence = _griddepcontrol = _bar
+    _barrier = _fence = _griddepcontrol = _createpolicy = _bar
 
     def _shfl(self, words, operands, threads):
         (target, _, exists), lanes = operands[0].partition("|"), threads % WARP

@@ -64,7 +64,7 @@ def test_every_tiling_handles_edges_and_several_tiles_and_rounds_of_stages(kind,
     assert_right(layer_of(kind, inputs, outputs, hopper), x, kind == "int4" and restores(tiling.rows))
 
 
-@pytest.mark.parametrize(("split", "inputs"), [(2, 2600), (8, 1100)])
+@pytest.mark.parametrize(("split", "inputs"), [(2, 2600), (4, 600)])
 @pytest.mark.parametrize("kind", TILINGS)
 def test_a_cluster_splits_a_tiles_inputs_even_if_some_blocks_get_none(
     kind, split, inputs, hopper, monkeypatch
