@@ -30,7 +30,7 @@ variants:
       tunable: &tunable
         description: the tiles that `make tune` searches; zeros are the built-in rule's choice
         setup: ops.sparsity.linear.bench.tunable
-        params: {tile_rows: [0, 16, 64, 128, 256], strips: [0, 1, 2, 3], split: [0, 1, 2, 4]}
+        params: {tile_rows: [0, 8, 16, 64, 128, 256], strips: [0, 1, 2, 3], split: [0, 1, 2, 4]}
         where: ["(tile_rows == 0) == (strips == 0)", "(strips == 1 and tile_rows <= 64) == (split > 0)", "tile_rows <= 4 * max(rows, 4)"]
         bytes: ops.sparsity.linear.bench.our_bytes
         skip: ops.sparsity.linear.bench.skip_tunable

@@ -117,4 +117,4 @@ def test_a_tuned_tile_replaces_the_cost_models_choice_for_a_sparse_layer(tmp_pat
         asked = tiling.tuned_tile("int4", size, rows, (256, 512), torch.half, CPU)
         return tiling.tiling_for("int4", size, rows, (256, 512), 132, asked)[:2]
 
-    assert [tile(128, 16), tile(128, 1), tile(64, 16)] == [(64, 2), (16, 1), (16, 1)]
+    assert [tile(128, 16), tile(128, 1), tile(64, 16)] == [(64, 2), (8, 1), (8, 1)]

@@ -18,7 +18,7 @@ _END = "16xI4x8xN8xN"
 _COPY_2D = struct.Struct(f"{_END}{_END}NN")
 _UNIFIED_MEMORY = 4
 _MOST_POOL_BYTES = 8
-_UNSIGNED, _SWIZZLES, _FETCH_256_BYTES = {1: 0, 8: 4}, {0: 0, 32: 1, 64: 2, 128: 3}, 3
+_UNSIGNED, _SWIZZLES, _FETCHES = {1: 0, 8: 4}, {0: 0, 32: 1, 64: 2, 128: 3}, {128: 2, 256: 3}
 
 
 def load(cubin: bytes, name: str, device: int, pool_bytes: int = 0) -> ctypes.c_void_p:
@@ -59,12 +59,16 @@ def tensor_map(
     box: tuple[int, int],
     unit: int,
     swizzle: int,
+    fetch: int,
 ) -> bytes:
-    """Describes a matrix to Hopper's copy engine. Sizes are (width, height), in elements of `unit` bytes."""
+    """Describes a matrix to Hopper's copy engine. Sizes are (width, height), in elements of `unit` bytes.
+
+    L2 reads `fetch` bytes of memory at a time.
+    """
     buffer = ctypes.create_string_buffer(TENSOR_MAP_BYTES + 64)
     start = -ctypes.addressof(buffer) % 64
     matrix = ctypes.c_void_p(address), struct.pack("2Q", *sides), struct.pack("Q", pitch)
-    boxes = struct.pack("2I", *box), struct.pack("2I", 1, 1), 0, _SWIZZLES[swizzle], _FETCH_256_BYTES, 0
+    boxes = struct.pack("2I", *box), struct.pack("2I", 1, 1), 0, _SWIZZLES[swizzle], _FETCHES[fetch], 0
     with _context(device) as library:
         status = library.cuTensorMapEncodeTiled(
             ctypes.byref(buffer, start), _UNSIGNED[unit], 2, *matrix, *boxes

@@ -53,7 +53,8 @@ def tensor_map(device: int, tma_tile: TmaTile, address: int, rows: int, row_byte
     """The argument by which a kernel fetches such tiles of a matrix. It holds none of the matrix's values."""
     unit, swizzle = tma_tile.unit, tma_tile.width if tma_tile.swizzled else 0
     box = tma_tile.width // unit, tma_tile.rows // tma_tile.sharers
-    return driver.tensor_map(device, address, (row_bytes // unit, rows), pitch, box, unit, swizzle)
+    fetch = 128 if tma_tile.is_read_once else 256
+    return driver.tensor_map(device, address, (row_bytes // unit, rows), pitch, box, unit, swizzle, fetch)
 
 
 @functools.cache

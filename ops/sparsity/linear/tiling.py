@@ -11,8 +11,7 @@ from ops.backend.runtime.tma_tiles import TmaTile
 # The outputs of one group of four warps.
 STRIP = 64
 _BITS = {"semi": 16, "int8": 8, "int4": 4}
-SPLITS, MOST_SPLIT_ROWS = (1, 2, 4), 64
-STREAMED = 16
+SPLITS = 1, 2, 4
 
 
 class Tile(NamedTuple):
@@ -30,6 +29,11 @@ class Tiling(NamedTuple):
     resident: int  # blocks on a multiprocessor
     cluster: int = 1  # blocks that share the input's rows
     split: int = 1  # blocks that share a tile, and each take a part of its inputs
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is for few rows, where a layer's time is that of reading its weight once."""
+        return self.strips == 1 and self.rows <= 64
 
 
 # With what a tile costs its multiprocessor, in nanoseconds for each input. Fitted on an H100, to
@@ -51,6 +55,7 @@ TILINGS = {
         Tiling(256, 2, 128, 1, 2): 4.55,
     },
     "int4": {
+        Tiling(8, 1, 256, 4): 1.15,
         Tiling(16, 1, 512, 2): 1.2,
         Tiling(64, 1, 256, 1): 1.95,
         Tiling(64, 2, 256, 1): 3.05,
@@ -86,12 +91,10 @@ def tiling_for(
         return tiles_in(tiling, strip_of(kind, size), rows, shape[0])
 
     def split(tiling: Tiling) -> int:
-        """Half of the multiprocessors use all of memory's bandwidth, but int4 needs them all to decode."""
-        if tiling.strips > 1 or tiling.rows > MOST_SPLIT_ROWS:
+        if not tiling.is_small:
             return 1
-        wanted = {"int4": multiprocessors, "block": 0}.get(kind, multiprocessors // 2)
-        most = max(min(wanted // tiles(tiling), shape[1] // (2 * tiling.depth)), 1)
-        return asked.split or max(one for one in SPLITS if one <= most)
+        most = min(multiprocessors // tiles(tiling), shape[1] // (2 * tiling.depth)) * (kind != "block")
+        return asked.split or max(one for one in SPLITS if one <= max(most, 1))
 
     def duration(tiling: Tiling) -> float:
         return -(-tiles(tiling) // multiprocessors) * TILINGS[kind][tiling] / split(tiling)
@@ -129,7 +132,7 @@ def tma_tiles_of(kind: str, size: int, tiling: Tiling) -> dict[str, TmaTile]:
     """In the order of the kernel's tensor maps."""
     rows, strips, depth, _, cluster, _ = tiling
     x = TmaTile(rows, depth * (1 if kind == "int8" else 2), sharers=cluster)
-    of_weight = functools.partial(TmaTile, is_read_once=rows <= STREAMED)
+    of_weight = functools.partial(TmaTile, is_read_once=tiling.is_small)
     if kind == "block":
         return {"weights": of_weight(depth, 2 * STRIP), "x": x}
     tma_tiles = {

@@ -13,7 +13,7 @@ _RANK = 24
 _ELEMENTS = {"f16": torch.float16, "bf16": torch.bfloat16, "s8": torch.int8}
 
 
-def tensor_map(device, address, sides, pitch, box, unit, swizzle):
+def tensor_map(device, address, sides, pitch, box, unit, swizzle, fetch):
     """Holds its callers to the driver's limits."""
     assert address
     assert (address % 16, pitch % 16, box[0] * unit % 16) == (0, 0, 0)

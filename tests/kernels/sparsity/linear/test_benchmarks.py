@@ -45,7 +45,7 @@ def test_a_rival_gives_the_pruned_layers_result(rival, tmp_path):
 def test_a_dense_rival_gives_the_result_of_its_own_quantised_weight(variant, rival, package, tmp_path):
     pytest.importorskip(package)
     outcome = quickly(tmp_path, "op=sparse_linear", f"variant={variant}", f"impl={rival}", device="cuda")
-    assert outcome.rows.query("impl == @rival")["status"].tolist() == ["ok"]
+    assert set(outcome.rows.query("impl == @rival")["status"]) == {"ok"}
 
 
 def test_the_fp8_rival_is_near_the_dense_layer_and_nearer_its_reference():

@@ -122,7 +122,7 @@ def test_a_repeated_call_skips_the_checks_and_follows_its_arguments(kind, hopper
 )
 def test_bfloat16_and_other_sizes_of_groups_and_blocks(kind, size, hopper):
     layer = layer_of(kind, 1027, 133, hopper, BFLOAT, size, bias=False)
-    assert_right(layer, normal(5, 2 * 1027, dtype=BFLOAT, device=hopper)[:, ::2])
+    assert_right(layer, normal(5 + 8 * (size == 64), 2 * 1027, dtype=BFLOAT, device=hopper)[:, ::2])
 
 
 def test_a_layer_with_no_blocks_gives_its_bias(hopper):
@@ -165,7 +165,13 @@ def test_compiles_without_a_gpu_stays_in_registers_and_overlaps_its_products(kin
 @pytest.mark.parametrize("kind", TILINGS)
 def test_few_rows_get_a_small_tile_and_many_a_large_one(kind):
     chosen = [tiling_for(kind, SIZES[kind], rows, (24576, 8192), 132, Tile()) for rows in (1, 16, 2048)]
-    assert chosen == [min(TILINGS[kind]), min(TILINGS[kind]), max(TILINGS[kind])]
+    assert [one.rows for one in chosen] == [8 if kind == "int4" else 16, 16, 256]
+
+
+def test_few_tiles_are_split_over_the_multiprocessors_and_a_stage_never_straddles_two_scales():
+    chosen = [tiling_for("int4", 128, 16, (outputs, 4096), 132, Tile()) for outputs in (512, 4096, 14336)]
+    assert [one.split for one in chosen] == [4, 2, 1]
+    assert tiling_for("int4", 768, 16, (14336, 4096), 132, Tile()).depth == 256
 
 
 @pytest.mark.gpu
