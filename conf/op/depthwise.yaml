@@ -24,6 +24,7 @@ variants:
   fwbw: {description: "convolve, and find both gradients", backward: true, default: false}
   input_gradient: {description: the input's gradient alone, backward: only, default: false}
   weight_gradient: {description: the weight's gradient alone, backward: only, default: false}
+  both_gradients: {description: the backward pass alone, backward: only, default: false}
 impls:
   numba:
     setup: ops.depthwise.bench.ours

@@ -76,8 +76,11 @@ def _measured(step: str, with_probes: bool) -> tuple[runs.Results, Figures]:
         _command("--config-dir", folder, "sweep=captured", "timing=quick", probes, f"out={run}")
         (found,) = prediction.of_rows((results := runs.read(run)).rows)
     whole, ours = found.step["time_us"], found.step_us(sum(case.with_impl("opsweep") for case in found.cases))
+    # The profiler's are the kernels' times, also where a step is bound by the host and is predicted by calls.
+    of_torch = (row for row in results.rows if row["impl"] == "torch" and row["status"] == "ok")
+    replayed_us = sum(row["time_us"] * row["step"]["count"] for row in of_torch)
     share = float(re.findall(r"with ([\d.]+)% of the operators' time", printed)[0])
-    return results, Figures(whole, seconds, share, found.replayed_us / found.profiled_us, whole / ours)
+    return results, Figures(whole, seconds, share, replayed_us / found.profiled_us, whole / ours)
 
 
 def _command(*words: str) -> str:

@@ -175,6 +175,16 @@ def linear_gpu(rows: Lookup) -> Iterator[Line]:
         }
 
 
+def linear_quantized(rows: Lookup) -> Iterator[Line]:
+    for shape in shapes("sparse_linear", "large,models"):
+        line = {"Features": f"{shape['in_features']} to {shape['out_features']}", "Rows": str(shape["rows"])}
+        for variant, rival in (("int8", "dense_fp8"), ("int4", "dense_int4")):
+            case = rows.case("sparse_linear", variant, "half", "cuda", shape)
+            line |= {f"`{variant}`": case.time("numba"), f"`{variant}` over `dense`": case.over("dense")}
+            line[f"Over `{rival}`"] = case.over(rival)
+        yield line
+
+
 def linear_cpu(rows: Lookup) -> Iterator[Line]:
     for shape in shapes("sparse_linear", "default", "shape.rows=1,16,256,2048"):
         line = {"Rows": str(shape["rows"])}
@@ -214,7 +224,7 @@ TABLES: dict[str, Table] = {
         table.__name__: table
         for table in (
             copies, depthwise_gpu, depthwise_published, depthwise_cpu, depthwise_opencl,
-            sparsifying, mlps, linear_gpu, linear_cpu, semi_cpu,
+            sparsifying, mlps, linear_gpu, linear_quantized, linear_cpu, semi_cpu,
         )
     },
 }  # fmt: skip

@@ -7,7 +7,7 @@ weight's is one whose filter is the gradient.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,8 @@ from ops.depthwise.tiling import Tile, is_banded
 # A value of a window, by its row and then its column; and one of a filter.
 Rows = Callable[[int], Callable[[int], Reals]]
 Factors = Callable[[int, int], Reals]
+# Writes rows of sums, given their tile's image or plane, and its row.
+Writer = Callable[[Scalar, Scalar, Iterable[tuple[int, list[Reals]]]], None]
 
 
 class Problem(NamedTuple):

@@ -38,8 +38,8 @@ def inputs(case: Case) -> tuple[Tensor, Tensor, dict[str, Any]]:
     if case.variant in _STAGED:
         options |= {name: normal(geometry.out_channels) for name in ("scale", "shift")}
     weight /= math.sqrt(geometry.filter_height * geometry.filter_width)
-    x.requires_grad_(case.variant in ("fwbw", "input_gradient"))
-    weight.requires_grad_(case.variant in ("fwbw", "weight_gradient"))
+    x.requires_grad_(case.variant in ("fwbw", "input_gradient", "both_gradients"))
+    weight.requires_grad_(case.variant in ("fwbw", "weight_gradient", "both_gradients"))
     return x, weight, options | {"relu": case.variant == "relu"}
 
 
@@ -63,6 +63,8 @@ def tunable(
     on_cpu, on_cuda = tiling.cpu_tile, tiling.cuda_tile
     if case.variant == "weight_gradient":
         on_cpu, on_cuda = tiling.cpu_weight_tile, tiling.cuda_weight_tile
+    if case.variant == "both_gradients":
+        on_cuda = tiling.cuda_fused_tile
     rule = on_cpu(g, case.dtype, has_avx512()) if x.is_cpu else on_cuda(g, case.dtype)
     tile = tiling.Tile(tile_rows, tile_cols, tile_channels, unroll).replacing(rule)
     return ours(
@@ -89,10 +91,9 @@ def copy(x: Tensor, weight: Tensor, options: dict[str, Any]) -> Tensor:
 def bytes_moved(case: Case) -> int:
     geometry = geometry_for(case)
     elements = sum(map(math.prod, (*shapes_of(case), geometry.output_shape(case.shape["batch"]))))
-    if (
-        case.variant == "fwbw"
-    ):  # the backward pass reads the input and the weight again, and writes their like
-        elements = 2 * elements + sum(map(math.prod, shapes_of(case)))
+    # The backward pass reads the input and the weight again, and writes their like.
+    if case.variant in ("fwbw", "both_gradients"):
+        elements = (1 + (case.variant == "fwbw")) * elements + sum(map(math.prod, shapes_of(case)))
     return (elements + 2 * geometry.out_channels * (case.variant in _STAGED)) * case.dtype.itemsize
 
 
@@ -102,7 +103,7 @@ def bytes_copied(case: Case) -> int:
 
 def flops(case: Case) -> int:
     geometry = geometry_for(case)
-    passes = 3 if case.variant == "fwbw" else 1
+    passes = {"fwbw": 3, "both_gradients": 2}.get(case.variant, 1)
     each = 2 * passes * geometry.filter_height * geometry.filter_width + _STAGED.get(case.variant, 0)
     return each * math.prod(geometry.output_shape(case.shape["batch"]))
 

@@ -1,5 +1,6 @@
 """CUDA kernels. A thread owns a tile of outputs and keeps its sums in registers; L1 serves the overlaps."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -10,9 +11,9 @@ from numba import int64, uint32
 from torch import Tensor
 
 from ops.backend import cuda as backend
-from ops.backend.codegen.staging import Integer, Reals, Scalar, staged
+from ops.backend.codegen.staging import Integer, Memory, Reals, Scalar, staged
 from ops.backend.codegen.warp import thread_index
-from ops.backend.layout import Definition, helper
+from ops.backend.layout import Definition, Pointer, helper, record
 from ops.backend.runtime.plans import allocator
 from ops.depthwise import cuda_nchw, cuda_totals, nhwc
 from ops.depthwise.arithmetic import (
@@ -22,10 +23,13 @@ from ops.depthwise.arithmetic import (
     Rows,
     Tiles,
     WeightProblem,
+    Writer,
     form_of,
+    oriented,
     records,
     sum_dtype,
     sum_type,
+    summed_rows,
     tap_sums,
     tiles_of,
     weight_records,
@@ -34,8 +38,9 @@ from ops.depthwise.arithmetic import (
 from ops.depthwise.cuda_nchw import Pieces
 from ops.depthwise.geometry import Geometry
 from ops.depthwise.options import Stages, TapSums
-from ops.depthwise.tiling import WIDEST_BYTES, Tile, cuda_tile, cuda_weight_tile, why_general
+from ops.depthwise.tiling import WIDEST_BYTES, Tile, cuda_fused_tile, cuda_tile, cuda_weight_tile, why_general
 
+CAN_FUSE_GRADIENTS = True
 THREADS = 128
 BLOCKS_PER_SM = 4
 MOST_TILES = 2**31 - 1
@@ -49,6 +54,16 @@ class Shares(NamedTuple):
     parts: int
     threads: int  # for each row of a banded filter
     bands: int
+
+
+class Fused(NamedTuple):
+    """For a weight's kernel whose form is `flipped`, which gives the input's gradient too.
+
+    Its geometry is transposed, so its window is of the gradient and its tile of the input.
+    """
+
+    weight: Pointer
+    of_input: Pointer
 
 
 def launcher(
@@ -79,11 +94,12 @@ def weight_launcher(
     asked: Tile,
     batch: int,
     misalignment: int,
-) -> Callable[[int, int, Tensor, Tensor], None]:
+) -> Callable[..., None]:
     """Returns a function of the addresses of the input and the gradient, and of two contiguous results.
 
-    Those get each channel's sums for the taps, and its sum of the gradient.
+    Those get each channel's sums for the taps, and its sum of the gradient. `Fused` may follow.
     """
+    g = g.transposed() if wanted.with_input else g
     kernel, tiles, lanes = _of_weight(dtype, g, asked, _aligned(dtype, misalignment))
     taps = g.filter_height * g.filter_width
     bands, each = (
@@ -96,9 +112,9 @@ def weight_launcher(
     parts, empty, real = count * tiles.across, allocator(device), sum_dtype(dtype)
     add_up, size = cuda_totals.launcher(device, g, parts, wanted), ((taps + 1) * parts * g.channels,)
 
-    def run(x: int, gradient: int, of_taps: Tensor, of_gradient: Tensor) -> None:
+    def run(x: int, gradient: int, of_taps: Tensor, of_gradient: Tensor, *fused: int) -> None:
         sums = empty(size, (1,), real)
-        launch(x, gradient, sums.data_ptr())
+        launch(*((*fused, gradient, x) if fused else (0, 0, x, gradient)), sums.data_ptr())
         add_up(sums.data_ptr(), of_taps.data_ptr(), of_gradient.data_ptr())
 
     return run
@@ -128,7 +144,7 @@ def _tiled(
 def _of_weight(
     dtype: torch.dtype, g: Geometry, asked: Tile, aligned: int
 ) -> tuple[backend.Kernel, Tiles, int]:
-    tile = asked.replacing(cuda_weight_tile(g, dtype))
+    tile = asked.replacing((cuda_fused_tile if g.flipped else cuda_weight_tile)(g, dtype))
     form, tiles = form_of(dtype, g, tile), tiles_of(g, tile.unroll, tile.cols)
     if g.channels_last:
         widest = WIDEST_BYTES // sum_dtype(dtype).itemsize
@@ -150,26 +166,42 @@ def _first_rows(form: Form, looped: bool, row: Scalar, tiles: Any, weight: Facto
 
 def _write_tap_sums(
     form: Form, lanes: int, task: Any, tiles: Any, shares: Any, place: list[Scalar],
-    operands: Callable[[Scalar, Scalar, Integer], tuple[Rows, Factors]],
+    operands: Callable[[Scalar, Scalar, Integer], tuple[Rows, Factors]], weight: Factors, write: Writer,
 ) -> None:  # fmt: skip
-    """A thread's sums over its share of the rows of tiles. No other thread writes them, so none is atomic."""
+    """A thread's sums over its share of the rows of tiles. No other thread writes them, so none is atomic.
+
+    The last two arguments are for `Fused`.
+    """
+    taps = list(itertools.product(range(form.down.taps), range(form.across.taps)))
+    filters = {tap: oriented(form, weight)(*tap) for tap in taps if form.flipped}
     band, thread, share = place
     count, down = shares.parts.short(), tiles.down.short()
 
     def add_tile(step: Scalar, sums: list[Reals]) -> list[Reals]:
         number = step * count + share.short()
         image = number // down
-        given = operands(
-            image, (number - image * down) * form.down.outputs, band.short() if form.banded else 0
+        row = (number - image * down) * form.down.outputs
+        rows, factors = operands(image, row, band.short() if form.banded else 0)
+        window = functools.cache(lambda r: functools.cache(rows(r)))
+        *of_taps, total = (
+            one
+            for _, one in sorted(tap_sums(form, window, factors, sums.__getitem__), key=lambda one: one[0])
         )
-        return [
-            total for _, total in sorted(tap_sums(form, *given, sums.__getitem__), key=lambda one: one[0])
-        ]
+        if form.flipped:
+            zero, total = task.x.zeros(lanes), sums[-1]
+            write(
+                image,
+                row,
+                summed_rows(form.down, form.across, window, lambda *tap: filters[tap], lambda *_: zero),
+            )
+            for i, j in itertools.product(range(form.down.outputs), range(form.across.outputs)):
+                total += window(i + form.down.taps // 2)(j + form.across.taps // 2)
+        return [*of_taps, total]
 
     steps = (task.batch.short() * down - share.short() + count - 1) // count
     *sums, total = steps.folded(add_tile, [task.x.zeros(lanes)] * (form.taps + 1))
     first, length = task.sums + thread * lanes, shares.threads * lanes
-    for tap, value in enumerate(sums):
+    for tap, value in enumerate(sums[:: -1 if form.flipped else 1]):
         (first + (band * form.taps + tap) * length).write(value)
     (first + shares.bands * form.taps * length).write(total, band.within(1))
 
@@ -200,18 +232,25 @@ def _nhwc_weight(form: Form, lanes: int) -> Definition:
     cols = form.across.outputs
 
     @staged
-    def column(task: Any, g: Any, tiles: Any, shares: Any, place: Any, channel: Scalar, col: Scalar) -> None:
-        operands = nhwc.weight_operands(form, lanes, task, g, channel, col.short())
-        _write_tap_sums(form, lanes, task, tiles, shares, place, operands)
+    def column(
+        fused: Any, task: Any, g: Any, tiles: Any, shares: Any, place: Any, channel: Scalar, col: Scalar
+    ) -> None:
+        def weight(a: int, b: int) -> Reals:
+            first: Memory = fused.weight + channel
+            return first.skipping(a * form.across.taps + b, g.channels.short()).read(lanes)
 
-    def body(task: WeightProblem, g: Geometry, tiles: Tiles, shares: Shares) -> None:
+        operands = nhwc.weight_operands(form, lanes, task, g, channel, col.short())
+        results = nhwc.output_columns(fused.of_input, g, form.across, channel, col.short())
+        _write_tap_sums(form, lanes, task, tiles, shares, place, operands, weight, results.write)
+
+    def body(fused: Fused, task: WeightProblem, g: Geometry, tiles: Tiles, shares: Shares) -> None:
         band, thread = _divided(thread_index(THREADS), shares.threads)
         rest, vector = _divided(thread, uint32(g.channels) // uint32(lanes))
         share, across = _divided(rest, tiles.across)
         if band < shares.bands:
-            column((task, g, tiles, shares, (band, thread, share), vector * lanes, across * cols))
+            column((fused, task, g, tiles, shares, (band, thread, share), vector * lanes, across * cols))
 
-    return Definition(body, weight_records(form.dtype, Tiles, Shares))
+    return Definition(body, _weight_records(form.dtype))
 
 
 @backend.kernel(THREADS, BLOCKS_PER_SM)
@@ -239,18 +278,28 @@ def _nchw_weight(form: Form, pieces: Pieces) -> Definition:
     cols = form.across.outputs
 
     @staged
-    def column(task: Any, g: Any, tiles: Any, shares: Any, place: Any, channel: Scalar, col: Scalar) -> None:
-        operands = cuda_nchw.weight_operands(form, pieces, task, g, channel, col.short())
-        _write_tap_sums(form, 1, task, tiles, shares, place, operands)
+    def column(
+        fused: Any, task: Any, g: Any, tiles: Any, shares: Any, place: Any, channel: Scalar, col: Scalar
+    ) -> None:
+        def weight(a: int, b: int) -> Reals:
+            value: Reals = (fused.weight + channel * form.taps + (a * form.across.taps + b)).read(1)
+            return value
 
-    def body(task: WeightProblem, g: Geometry, tiles: Tiles, shares: Shares) -> None:
+        operands = cuda_nchw.weight_operands(form, pieces, task, g, channel, col.short())
+        write = cuda_nchw.sums_writer(form, pieces, fused.of_input, g, col.short())
+        _write_tap_sums(
+            form, 1, task, tiles, shares, place, operands, weight,
+            lambda image, row, sums: write(image * g.channels + channel, row, sums),
+        )  # fmt: skip
+
+    def body(fused: Fused, task: WeightProblem, g: Geometry, tiles: Tiles, shares: Shares) -> None:
         band, thread = _divided(thread_index(THREADS), shares.threads)
         rest, across = _divided(thread, tiles.across)
         channel, share = _divided(rest, shares.parts)
         if band < shares.bands:
-            column((task, g, tiles, shares, (band, thread, share), channel, across * cols))
+            column((fused, task, g, tiles, shares, (band, thread, share), channel, across * cols))
 
-    return Definition(body, weight_records(form.dtype, Tiles, Shares))
+    return Definition(body, _weight_records(form.dtype))
 
 
 @backend.kernel(THREADS)
@@ -264,6 +313,10 @@ def _general(dtype: torch.dtype) -> Definition:
             write_one_output(task, g, index, real)
 
     return Definition(body, records(dtype))
+
+
+def _weight_records(dtype: torch.dtype) -> list[Any]:
+    return [record(Fused, weight=dtype, of_input=dtype), *weight_records(dtype, Tiles, Shares)]
 
 
 @helper

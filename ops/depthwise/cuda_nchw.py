@@ -3,11 +3,11 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ops.backend.codegen.staging import Integer, Memory, Reals, Scalar
-from ops.depthwise.arithmetic import Factors, Form, Rows, convolved, finisher
+from ops.depthwise.arithmetic import Factors, Form, Rows, Writer, convolved, finisher
 from ops.depthwise.geometry import Geometry
 
 
@@ -28,11 +28,12 @@ def tile_writer(
     form: Form, pieces: Pieces, task: Any, g: Any, plane: Scalar, col: Scalar
 ) -> tuple[Callable[[Scalar], None], Factors]:
     """A function that computes the tile at a row, and the weights that it reads."""
-    out_width, bands = g.out_width.short(), g.filter_height.short()
-    channel = plane - plane.short() // g.out_channels.short() * g.out_channels.short()
+    bands, channel = (
+        g.filter_height.short(),
+        plane - plane.short() // g.out_channels.short() * g.out_channels.short(),
+    )
     finish, inputs = finisher(form, task, channel, 1, 1), _inputs(form, pieces, task.x, g, col)
-    starts = range(0, form.across.outputs, pieces.output)
-    fitting = [(col + j).within(out_width) for j in starts]
+    write = sums_writer(form, pieces, task.output, g, col, finish)
     source = plane.short() // g.multiplier.short()
 
     def weights_from(band: Integer) -> Factors:
@@ -42,16 +43,35 @@ def tile_writer(
     weights = weights_from(0)
 
     def write_tile(row: Scalar) -> None:
-        output = task.output + (plane * g.out_height + row) * g.out_width + col
         chosen = weights_from if form.banded else lambda band: weights
-        for i, sums in convolved(
-            form, bands, functools.partial(inputs, source, row), chosen, task.x.zeros(1)
-        ):
-            line, inside = output.skipping(i, out_width), (row + i).within(g.out_height.short())
+        write(
+            plane,
+            row,
+            convolved(form, bands, functools.partial(inputs, source, row), chosen, task.x.zeros(1)),
+        )
+
+    return write_tile, weights
+
+
+def sums_writer(
+    form: Form,
+    pieces: Pieces,
+    output: Memory,
+    g: Any,
+    col: Scalar,
+    finish: Callable[[Reals], Reals] = lambda sums: sums,
+) -> Writer:
+    out_width, starts = g.out_width.short(), range(0, form.across.outputs, pieces.output)
+    fitting = [(col + j).within(out_width) for j in starts]
+
+    def write(plane: Scalar, row: Scalar, rows: Iterable[tuple[int, list[Reals]]]) -> None:
+        corner = output + (plane * g.out_height + row) * g.out_width + col
+        for i, sums in rows:
+            line, inside = corner.skipping(i, out_width), (row + i).within(g.out_height.short())
             for j, fits in zip(starts, fitting, strict=True):
                 (line + j).write(Reals.join([*map(finish, sums[j : j + pieces.output])]), inside & fits)
 
-    return write_tile, weights
+    return write
 
 
 def weight_operands(

@@ -15,7 +15,7 @@ from ops.depthwise import torch_form
 from ops.depthwise.activations import IN_TORCH
 from ops.depthwise.geometry import Geometry, check_column, is_channels_last
 from ops.depthwise.options import Options, Stages, TapSums
-from ops.depthwise.tiling import Tile, requested, tuned_tile, why_general, why_torch_backward
+from ops.depthwise.tiling import Tile, fuses_gradients, requested, tuned_tile, why_general, why_torch_backward
 
 
 def forward(
@@ -75,7 +75,9 @@ def _plan_backward(
     (_, x, weight), scaled = tensors[:3], len(tensors) > 3
     g, memory_format, permuted = options.geometry(x, weight), options.memory_format(), options.channels_last
     of_input = _convolution(x, g.transposed(), Stages(scaled), options, _tile(x, g, options, "input"))
-    of_parameters = _parameter_gradients(x, weight, g, scaled, options) if any(needed[1:]) else None
+    is_fused = needed[0] and any(needed[1:]) and not scaled and fuses_gradients(g, x.dtype)
+    is_fused = is_fused and getattr(kernels_for("ops.depthwise", x.device), "CAN_FUSE_GRADIENTS", False)
+    of_parameters = _parameter_gradients(x, weight, g, scaled, is_fused, options) if any(needed[1:]) else None
     axis, reason = _channel_axis(options), why_torch_backward(g)
 
     def by_torch(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor | None = None) -> list[Tensor]:
@@ -88,30 +90,37 @@ def _plan_backward(
     def run(gradient: Tensor, x: Tensor, weight: Tensor, *scale: Tensor) -> list[Tensor]:
         if reason or not (gradient.numel() and x.numel()):
             return by_torch(gradient, x, weight, *scale)
-        gradient, results = gradient.contiguous(memory_format=memory_format), []
+        gradient, results, fused = gradient.contiguous(memory_format=memory_format), [], []
         if needed[0]:
-            found = of_input(
-                gradient, (weight.permute(2, 3, 0, 1) if permuted else weight).contiguous(), *scale
+            filters = (weight.permute(2, 3, 0, 1) if permuted else weight).contiguous()
+            found = (
+                torch.empty_like(x, memory_format=memory_format)
+                if is_fused
+                else of_input(gradient, filters, *scale)
             )
+            fused = [filters.data_ptr(), found.data_ptr()] if is_fused else []
             if g.multiplier > 1:
                 found = found.unflatten(axis, (-1, g.multiplier)).sum(axis + 1)
                 found = found.contiguous(memory_format=memory_format)
             results.append(found)
         if of_parameters:
-            results += itertools.compress(of_parameters(gradient, x, weight, *scale), needed[1:])
+            results += itertools.compress(of_parameters(fused, gradient, x, weight, *scale), needed[1:])
         return results
 
     return run
 
 
 def _parameter_gradients(
-    x: Tensor, weight: Tensor, g: Geometry, scaled: bool, options: Options
+    x: Tensor, weight: Tensor, g: Geometry, scaled: bool, is_fused: bool, options: Options
 ) -> Callable[..., tuple[Any, ...]]:
-    """A function that gives the gradients of the weight, of any scale and of the shift."""
-    dtype, device, tile = x.dtype, x.device, _tile(x, g, options, "weight")
+    """A function that gives the gradients of the weight, of any scale and of the shift.
+
+    If it `is_fused`, its first argument has the addresses of the filters and of the input's gradient.
+    """
+    dtype, device, tile = x.dtype, x.device, _tile(x, g, options, "both" if is_fused else "weight")
     kernels, empty = kernels_for("ops.depthwise", device), allocator(device)
     axis, memory_format = _channel_axis(options), options.memory_format()
-    wanted = TapSums(torch.promote_types(dtype, torch.float32) if scaled else dtype, taps_first=axis == 3)
+    wanted = TapSums(torch.promote_types(dtype, torch.float32) if scaled else dtype, axis == 3, is_fused)
     size, usual = tuple(weight.shape), torch.empty_like(weight)
     is_contiguous = usual.is_contiguous()
     strides = (usual if is_contiguous else usual.contiguous()).stride()
@@ -123,12 +132,15 @@ def _parameter_gradients(
             dtype, device, g.unmultiplied(), wanted, tile(batch), batch, misalignment
         )
 
-    def run(gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor | None = None) -> tuple[Any, ...]:
+    def run(
+        fused: list[int], gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor | None = None
+    ) -> tuple[Any, ...]:
         x = x if g.multiplier == 1 else x.repeat_interleave(g.multiplier, axis)
         x = x.contiguous(memory_format=memory_format)
         of_weight, of_shift = empty(size, strides, wanted.dtype), empty((g.out_channels,), (1,), wanted.dtype)
         source, incoming, of_scale = x.data_ptr(), gradient.data_ptr(), None
-        launcher(x.shape[0], (source | incoming) % 16)(source, incoming, of_weight, of_shift)
+        launch = launcher(x.shape[0], (source | incoming | (fused[0] if fused else 0)) % 16)
+        launch(source, incoming, of_weight, of_shift, *fused)
         if scale is not None:
             of_scale, of_shift = (of_weight * weight).sum(taps).flatten().to(dtype), of_shift.to(dtype)
             of_weight = of_weight * scale.reshape(by_channel)

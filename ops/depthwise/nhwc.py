@@ -1,7 +1,7 @@
 """The tiles of NHWC, on both devices. Each of their sums is a vector of neighbouring channels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ops.backend.codegen.staging import Condition, Integer, Memory, Reals, Scalar
@@ -51,6 +51,16 @@ class Columns:
             return lambda c: (line.skipping(c, across), self._interior or inside & self._inside[c])
 
         return row_at
+
+    def write(
+        self, image: Scalar, top: Scalar, rows: Iterable[tuple[int, Iterable[Reals]]], offset: Integer = 0
+    ) -> None:
+        pixels = self.at(image, top)
+        for i, values in rows:
+            line = pixels(i)
+            for j, value in enumerate(values):
+                place, inside = line(j)
+                place.write(value, inside, offset)
 
     def rows(self, image: Scalar, top: Scalar, count: int, lanes: int, offset: Integer = 0) -> Rows:
         pixels = self.at(image, top)
@@ -107,7 +117,7 @@ def tile_writer(
     weights = weights_from(0)
 
     def write_tile(row: Scalar) -> None:
-        top, pixels = form.down.start(row) - g.top.short(), results.at(image, row)
+        top = form.down.start(row) - g.top.short()
 
         def rows_from(band: Integer) -> Rows:
             lowered = top + band * form.down.dilation
@@ -115,11 +125,8 @@ def tile_writer(
 
         zero, bands = task.x.zeros(lanes.outputs), g.filter_height.short()
         chosen = weights_from if form.banded else lambda band: weights
-        for i, sums in convolved(form, bands, rows_from, chosen, zero, rereading):
-            line = pixels(i)
-            for j, total in enumerate(sums):
-                place, inside = line(j)
-                place.write(finish(total), inside, offset)
+        found = convolved(form, bands, rows_from, chosen, zero, rereading)
+        results.write(image, row, ((i, map(finish, sums)) for i, sums in found), offset)
 
     return write_tile, weights
 

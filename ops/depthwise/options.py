@@ -26,6 +26,7 @@ class TapSums(NamedTuple):
 
     dtype: torch.dtype
     taps_first: bool  # as `[taps, channels]`, and not the other way round
+    with_input: bool = False  # the same kernel gives the input's gradient
 
 
 class Options(NamedTuple):

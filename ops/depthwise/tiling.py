@@ -19,6 +19,7 @@ VARIANTS = {
     "forward": ("conv", "scale_shift", "relu"),
     "input": ("input_gradient",),
     "weight": ("weight_gradient",),
+    "both": ("both_gradients",),
 }
 
 
@@ -77,6 +78,13 @@ def is_common(g: Geometry) -> bool:
     plain = (g.dilation_down, g.dilation_across) == (1, 1) and not g.is_upsampled()
     square = (g.filter_height, g.stride_down) == (g.filter_width, g.stride_across)
     return plain and square and g.filter_width in (3, 5, 7) and g.stride_across <= 2
+
+
+def fuses_gradients(g: Geometry, dtype: torch.dtype) -> bool:
+    """Whether one CUDA kernel gives both. That pays where memory is the limit and registers suffice."""
+    is_centred = (g.top, g.left, g.bottom, g.right) == (1, 1, 1, 1)
+    is_plain = is_common(g) and (g.filter_width, g.stride_across, g.multiplier) == (3, 1, 1)
+    return is_plain and is_centred and dtype.itemsize <= 4
 
 
 def has_long_rows(g: Geometry) -> bool:
@@ -140,6 +148,11 @@ def cuda_weight_tile(g: Geometry, dtype: torch.dtype) -> Tile:
     if g.channels_last and sums <= 25:
         return Tile(rows, 4 // min(g.stride_across, 2), 2, rows)
     return Tile(rows, _cuda_cols(g, dtype), 1, rows)
+
+
+def cuda_fused_tile(g: Geometry, dtype: torch.dtype) -> Tile:
+    """Fitted on an H100."""
+    return Tile(2, 4, 2, 2) if g.channels_last else Tile(2, _cuda_cols(g, dtype), 1, 2)
 
 
 def _is_wide(g: Geometry) -> bool:

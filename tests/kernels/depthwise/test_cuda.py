@@ -35,6 +35,8 @@ KERNELS = [
     cuda._nhwc(Form(FLOAT, Axis(1, 1, 1), Axis(2, 1, 9), banded=True), False, Lanes(1)),
     cuda._nchw_weight(Form(HALF, Axis(2, 1, 3), Axis(8, 1, 3)), Pieces(8, 1, 8)),
     cuda._nhwc_weight(Form(HALF, Axis(2, 2, 3), Axis(2, 2, 3)), 2),
+    cuda._nchw_weight(Form(HALF, Axis(2, 1, 3), Axis(8, 1, 3), flipped=True), Pieces(8, 1, 8)),
+    cuda._nhwc_weight(Form(HALF, Axis(2, 1, 3), Axis(2, 1, 3), flipped=True), 2),
     cuda_totals._totals(BFLOAT),
 ]
 

@@ -122,14 +122,47 @@ def test_the_cpus_regions_and_runs_of_channels_join_up(layout, size):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_gradients_have_the_same_bits_from_run_to_run(layout, device):
-    named = arguments(layout, (9, 32, 56, 56), device=device)
-    first, *others = (gradients(depthwise_conv2d, named, TENSORS) for _ in range(4))
-    assert_same(others, [first] * 3)
+    scaled = arguments(layout, (9, 32, 56, 56), device=device)
+    for named, wanted in ((scaled, TENSORS), (scaled | {"scale": None}, TENSORS[:2])):
+        first, *others = (gradients(depthwise_conv2d, named, wanted) for _ in range(4))
+        assert_same(others, [first] * 3)
 
 
 def test_the_backward_pass_is_three_kernels_of_ours(launched):
     gradients(depthwise_conv2d, arguments("NCHW"), TENSORS)
     assert ["weight" in name or "totals" in name for name in launched] == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("layout", "size", "dtype"),
+    [
+        ("NCHW", (3, 5, 7, 24), HALF),
+        ("NCHW", (2, 3, 1, 13), FLOAT),
+        ("NHWC", (3, 12, 7, 9), BFLOAT),
+        ("NHWC", (2, 3, 4, 1), FLOAT),
+    ],
+    ids=str,
+)
+def test_an_unscaled_3x3_filter_has_one_kernel_for_both_gradients(layout, size, dtype, place):
+    named = arguments(layout, size, dtype=dtype, device=place) | {"padding": "SAME"}
+    del named["scale"]
+    assert_both_passes_only_round(named)
+    assert_same(
+        gradients(depthwise_conv2d, named, ["x", "weight"])[0], gradients(depthwise_conv2d, named, ["x"])[0]
+    )
+
+
+def test_a_channels_last_layer_has_one_kernel_for_both_gradients(launched):
+    x, weight = (
+        normal(2, 6, 5, 7, dtype=FLOAT).to(memory_format=torch.channels_last),
+        normal(6, 1, 3, 3, dtype=FLOAT),
+    )
+    got, want = (
+        gradients(one, {"x": x, "weight": weight}, TENSORS[:2])
+        for one in (depthwise_conv2d, reference.depthwise_conv2d)
+    )
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert (len(launched), got[0].stride()) == (3, x.stride())
 
 
 def test_an_activation_that_is_not_fused_has_its_gradient():
