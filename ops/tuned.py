@@ -3,6 +3,7 @@
 `python -m ops.tuned FILE` puts a run's winners into the file that comes with the library.
 """
 
+import ast
 import functools
 import itertools
 import json
@@ -43,6 +44,8 @@ class Tuned:
         within: float = math.inf,
     ) -> None:
         """An entry must have the very values of the `exact` fields, and others `within` that factor."""
+        if not within >= 1:
+            raise ValueError(f"within is a factor, so it must be 1 or more, not {within}")
         entries = read(file)
         for key, wanted in (("op", op), ("impl", impl), ("variant", variant)):
             names = sorted({entry.get(key, "") for entry in entries})
@@ -117,7 +120,13 @@ def ship(file: File) -> None:
     )
 
 
-_read_once = functools.cache(read)
+@functools.cache
+def _read_once(file: File) -> list[Entry]:
+    try:
+        return read(file)
+    except (OSError, ValueError) as error:
+        error.add_note(f"The library reads the files that {VARIABLE} names.")
+        raise
 
 
 def _nearest(
@@ -175,13 +184,18 @@ def _is_allowed(entry: Entry, shape: dict[str, Any]) -> bool:
     """A winner for one shape may break a constraint at another, and so be wrong there."""
     import simpleeval
 
-    evaluator = simpleeval.EvalWithCompoundTypes(
-        functions=dict(_FUNCTIONS), names=entry["shape"] | shape | entry["params"]
-    )
+    # The file does not say whether a param was a list or a tuple, so here the two are one.
+    names = {name: _as_tuples(one) for name, one in (entry["shape"] | shape | entry["params"]).items()}
+    evaluator = simpleeval.EvalWithCompoundTypes(functions=dict(_FUNCTIONS), names=names)
+    evaluator.nodes[ast.List] = evaluator.nodes[ast.Tuple]
     try:
         return all(map(evaluator.eval, entry.get("where", ())))
     except ZeroDivisionError:
         return False
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list | tuple) else value
 
 
 def _model(entry: Entry) -> str:

@@ -11,4 +11,5 @@ parts:
     device: cuda
     dtype: half
     shape: [training, mobilenet_v2, efficientnet_b0, convnext_t]
+  - {op: depthwise, variant: both_gradients, device: cuda, dtype: half, shape: large}
   - {op: sparse_linear, device: cuda, dtype: half, shape: [large, models]}

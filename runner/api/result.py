@@ -137,7 +137,11 @@ class TuneResult(BenchResult):
 
         columns = ("status", "time_us", "reason", "shape", "dtype", "device")
         tries = (one for its in self._searches.values() for one in its)
-        return pd.DataFrame([one["params"] | {name: one.get(name) for name in columns} for one in tries])
+        return pd.DataFrame(
+            {"params." * (name in columns) + name: value for name, value in one["params"].items()}
+            | {name: one.get(name) for name in columns}
+            for one in tries
+        )
 
     def __repr__(self) -> str:
         from runner.report import terminal

@@ -12,6 +12,7 @@ from runner.core.errors import UsageError, unknown
 from runner.core.expressions import Expression
 
 LOADER = "runner.worker.impls.sources.load"
+_UNQUOTED = '; within braces, put a range in quotes, as in {A: "range(1, 4)"}'
 _LAUNCH_KEYS = ("grid", "block", "shared")
 
 
@@ -39,7 +40,7 @@ def parse(level: Config, at: str, op_file: Path, catalog: Catalog) -> Source:
         raise UsageError(f"{at} has no result: give it `outputs`, or list what it writes under `inplace`")
     for name in (*level.get("kwargs", ()), *level.get("params", ())):
         if not name.isidentifier():
-            raise UsageError(f"{at}: '{name}' cannot be the name of a macro")
+            raise UsageError(f"{at}: '{name}' cannot be the name of a macro" + _UNQUOTED * name.endswith(")"))
     for key in ("compile", "backward"):
         if level.get(key, False) not in (False, None):
             raise UsageError(f"{at}: `{key}` does not go with `source`")

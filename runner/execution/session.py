@@ -53,6 +53,7 @@ class Session:
         self.hardware: dict[str, str] = {}  # of the devices that are present
         self.ceilings: dict[str, dict[str, float]] = {}
         self.marks: dict[str, set[str]] = {}  # what observers have said of the whole run
+        self._sources: dict[str, str] = {}  # their digests, by path
         self.tracebacks: dict[str, str] = {}  # the last of each impl that raised, by its label
         self._stored = StoredRows(itertools.chain(run.rows() if run else (), stored))
         self._has_module = functools.cache(project.has_module)
@@ -110,16 +111,15 @@ class Session:
         self._repeat = None
 
     def _keep_sources(self, marks: Iterable[Mark]) -> None:
-        """A new worker imports the code anew, which may have been edited since the run began."""
-        seen = dict(json.loads(mark.value) for mark in marks if mark.column == SOURCES)
-        if self.run and seen:
-            stored = self.run.record().get(SOURCES, {})
-            if changed := [path for path in seen if stored.get(path, seen[path]) != seen[path]]:
-                raise UsageError(
-                    f"{', '.join(changed)} changed during the run; undo that, or begin a new run"
-                )
-            if seen.keys() - stored.keys():
-                self.run.amend(**{SOURCES: stored | seen})
+        """A new worker or a new build reads the code anew, and it may have been edited meanwhile."""
+        if not (seen := sorted(json.loads(mark.value) for mark in marks if mark.column == SOURCES)):
+            return
+        known = self._sources = self.run.record().get(SOURCES, {}) if self.run else self._sources
+        count = len(known)
+        if changed := {path: None for path, digest in seen if known.setdefault(path, digest) != digest}:
+            raise UsageError(f"{', '.join(changed)} changed during the run; undo that, or begin a new run")
+        if self.run and len(known) > count:
+            self.run.amend(**{SOURCES: known})
 
     def _until_all_are_answered(self, case: Case, events: list[Failure | Mark]) -> Finished:
         """After a lost worker, the impls that remain start again together."""

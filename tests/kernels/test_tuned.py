@@ -53,6 +53,12 @@ def test_a_winner_is_not_given_for_a_shape_at_which_it_breaks_where(tmp_path):
     assert [chosen(Tuned(saved(tmp_path, *entries)), n=n) for n in (128, 129, 131)] == [2, 3, None]
 
 
+@pytest.mark.parametrize("rule", ["tile != (2, 2) or n % 2 == 0", "tile in [[1, 1], [2, 2]] and n % 2 == 0"])
+def test_where_holds_alike_for_a_list_and_a_tuple(rule, tmp_path):
+    entry = {"shape": {"n": 64}, "params": {"id": 7, "tile": [2, 2]}, "where": [rule]}
+    assert [chosen(Tuned(saved(tmp_path, entry)), n=n) for n in (64, 63)] == [7, None]
+
+
 def test_a_mistake_is_named(tmp_path):
     file = saved(tmp_path, {"shape": {"n": 1}}, {"shape": {"n": 1}, "impl": "other"})
     with pytest.raises(ValueError, match="`impl` must name one of mine, other"):

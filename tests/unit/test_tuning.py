@@ -267,3 +267,22 @@ def test_the_page_tells_a_param_that_matters_from_one_that_only_goes_along_with_
     found = searches.importances([{"params": one, "time_us": 2.0 ** one["real"]} for one in configs])
     assert found["real"] > 0.1
     assert found["idle"] == pytest.approx(0, abs=1e-6)
+
+
+def test_a_param_keeps_its_column_beside_one_of_the_same_name():
+    tries = tune(lambda x, status=0: x.sin(), params={"status": [0, 1]}).tries
+    assert (list(tries["params.status"]), list(tries["status"])) == ([0, 1], ["ok", "ok"])
+
+
+def test_a_source_that_is_edited_during_a_search_stops_it(tmp_path, monkeypatch):
+    (source := tmp_path / "same.c").write_text("void same(float* x, float* y) { *y = *x; }")
+    tell = Contest.tell
+
+    def editing(*args):
+        source.write_text(source.read_text() + "\n")
+        return tell(*args)
+
+    monkeypatch.setattr(Contest, "tell", editing)
+    impl = {"source": str(source), "outputs": [{"size": [1]}]}
+    with pytest.raises(runner.UsageError, match=r"same\.c changed during the run"):
+        tune(impl, args=torch.randn(1), reference=torch.clone, params={"A": [1, 2, 3]})

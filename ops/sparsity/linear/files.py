@@ -46,7 +46,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             is_shared = walk.memory_of(tensor) in memories
             tensors[name] = tensor.detach().to("cpu", copy=is_shared).contiguous()
             memories.add(walk.memory_of(tensor))
-    sums = {name: zlib.crc32(packing.bytes_of(one)) for name, one in tensors.items() if name not in converted}
+    sums = {name: _checksum(one) for name, one in tensors.items() if name not in converted}
     about = {"format_version": packing.FORMAT_VERSION, "converted": converted, "tied": tied, "crc32": sums}
     if not (target := Path(path).resolve()).parent.is_dir():
         raise FileNotFoundError(f"there is no folder {target.parent}")
@@ -108,7 +108,7 @@ def _read(
         try:
             if (key := tied.get(name, name)) not in made:
                 tensor = file.get_tensor(key)
-                if key not in converted and zlib.crc32(packing.bytes_of(tensor)) != sums.get(key):
+                if key not in converted and _checksum(tensor) != sums.get(key):
                     raise ValueError("it is damaged: its checksum does not match")
                 tensor = packing.unpacked(tensor, place) if key in converted else tensor.to(place, copy=True)
                 learns = old.requires_grad and tensor.is_floating_point() and key not in converted
@@ -118,6 +118,10 @@ def _read(
         except ValueError as error:
             raise ValueError(f"'{name}': {error}") from None
     return made
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(packing.bytes_of(tensor), zlib.crc32(str(tensor.dtype).encode()))
 
 
 def _slots(model: nn.Module) -> Iterator[_Slot]:

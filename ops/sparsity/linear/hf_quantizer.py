@@ -9,6 +9,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ops.backend.runtime.torch_private import parameters_of
 from ops.sparsity.linear import layers, packing
 from ops.sparsity.linear.weight import SparseWeight
 
@@ -74,6 +75,25 @@ def _saved(save: Any, model: Any, args: Any, kwargs: Any) -> Any:
         del model.config.quantization_config
         model.hf_quantizer = None
     return save(*args, **kwargs)
+
+
+@wrapt.patch_function_wrapper("transformers.modeling_utils", "PreTrainedModel.tie_weights")
+def _tied(tie: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """Tying would replace a converted head, and fit its bias to the length of a packed weight."""
+    is_loading = isinstance(getattr(model.config, "quantization_config", None), SparseConfig)
+    own = {
+        layer: weight
+        for layer in model.modules()
+        if isinstance(layer, nn.Linear) and (weight := parameters_of(layer).get("weight")) is not None
+        if isinstance(weight, SparseWeight) or (is_loading and weight.dtype == torch.uint8)
+    }
+    try:
+        for layer in own:
+            layer.weight = nn.Parameter(torch.empty(layer.out_features, layer.in_features, device="meta"))
+        return tie(*args, **kwargs)
+    finally:
+        for layer, weight in own.items():
+            layer.weight = weight
 
 
 def _within(model: Any, name: str) -> str:

@@ -2,11 +2,12 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 
-from runner.core.rows import as_json
+from runner.core.rows import NOT_FAILED, as_json
 from runner.report.page import canvas
 from runner.report.page.chart import PALETTE, Chart
 from runner.report.text import describe_cases, duration, printable
@@ -36,6 +37,9 @@ def progress(searches: Sequence[list[Record]]) -> Chart | None:
     canvas.log_axis(plot.yaxis, reached, duration, 1.5)
     caption = "A line is the best time so far, and a dot is one try. These times are the search's rough ones."
     caption += f" These are the first {len(shown)} of {len(timed)} searches." * (len(timed) > len(shown))
+    failed = Counter(one["status"] for tries in shown for one in tries if one["status"] not in NOT_FAILED)
+    if failed:
+        caption += f" Failed tries: {', '.join(f'{count} {status}' for status, count in failed.items())}."
     return Chart(
         "Best time against tries", caption, canvas.as_svg(plot), dict(zip(names, PALETTE, strict=False))
     )

@@ -64,8 +64,11 @@ class Provenance(Observer):
     def around_case(self, m: Measurement) -> Iterator[None]:
         self._sources: Sources = m.worker.keep(f"{__name__}.Sources")
         self._reported = len(self._sources.digests)
+        self._built: list[str] = []  # each build reads these anew
         try:
-            for path in _files_of(m.case):
+            sources = {impl.name: impl.call.source for impl in m.case.impls if impl.call.source}
+            self._built = [str(file) for source in sources.values() for file in builds.files_of(source)]
+            for path in (*_files_of(m.case), *self._built):
                 self._sources.add(path)
             yield
         finally:
@@ -86,7 +89,8 @@ class Provenance(Observer):
 
     def _report(self, m: Measurement) -> None:
         self._sources.add_modules(m.case)
-        for pair in list(self._sources.digests.items())[self._reported :]:
+        edited = {path: digests.of_file(path) for path in self._built}.items() - self._sources.digests.items()
+        for pair in (*list(self._sources.digests.items())[self._reported :], *edited):
             m.worker.send(Mark(None, SOURCES, json.dumps(pair)))
         self._reported = len(self._sources.digests)
 
@@ -117,8 +121,6 @@ def _form(value: Any, secrets: tuple[str, ...]) -> Any:
 
 def _files_of(case: Case) -> list[str]:
     files = [entry["file"] for entry in inputs.entries(case.inputs) if "file" in entry]
-    sources = {impl.name: impl.call.source for impl in case.impls if impl.call.source}
-    files += [file for source in sources.values() for file in builds.files_of(source)]
     if case.problem:
         problem = Path(case.problem)
         files += [*problem.glob("definition.json"), *problem.glob("workload.jsonl")] or [problem]

@@ -122,3 +122,10 @@ def test_a_file_that_is_cut_or_is_not_ours_is_refused_and_a_failed_save_keeps_th
     save_file(model().state_dict(), path)
     with pytest.raises(ValueError, match="not written by"):
         load_(model(), path)
+
+
+def test_a_damaged_dtype_is_refused(tmp_path):
+    sparsity.save(converted(model(), "int8"), file := tmp_path / "model.safetensors")
+    file.write_bytes(file.read_bytes().replace(b'"F16"', b'"I16"', 1))
+    with pytest.raises(ValueError, match="checksum does not match"):
+        sparsity.load_(model(), file)

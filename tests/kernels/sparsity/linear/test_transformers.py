@@ -39,6 +39,25 @@ def test_gpt2s_layers_are_converted_along_their_inputs_and_its_head_is_left(kind
     assert_near(logits(sparse), logits(twin))
 
 
+@pytest.mark.parametrize("kind", ["int8", "block"])
+def test_a_converted_head_with_a_tied_bias_survives_loading_and_tying(kind, tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 96}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=131, **sizes)).bfloat16().eval()
+    model.cls.predictions.bias.data.normal_()
+    want = logits(converted(model, kind, filter_fn=lambda layer, name: isinstance(layer, torch.nn.Linear)))
+    model.save_pretrained(tmp_path)
+    for one in (model, transformers.BertForMaskedLM.from_pretrained(tmp_path)):
+        assert_same(logits(one), want)
+        one.tie_weights()
+        assert_same(logits(one), want)
+
+
+def test_batches_of_nothing_but_padding_are_empty():
+    padding = {"input_ids": TOKENS, "attention_mask": TOKENS * 0}
+    with pytest.raises(ValueError, match="only empty ones"):
+        sparsity.sparsify_(model_of("llama"), CONFIGS["semi"], calibration=[padding])
+
+
 @each_kind
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_save_pretrained_and_from_pretrained_keep_every_bit(family, kind, device, tmp_path):
