@@ -3,4 +3,4 @@ shape: tiny
 timing: quick
 parts:
   - {op: glob(*)}
-  - {op: glob(*), variant: [fwbw, input_gradient, weight_gradient]}
+  - {op: glob(*), variant: [fwbw, input_gradient, weight_gradient, both_gradients]}

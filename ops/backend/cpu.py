@@ -33,7 +33,8 @@ class Kernel:
     """One specialisation, called as `kernel(parts, *fields)` with the fields of its records in order."""
 
     def __init__(self, builder: Callable[..., Definition], choices: tuple[object, ...]) -> None:
-        body, records, *_ = builder(*choices)
+        definition = builder(*choices)
+        body, records = definition.body, definition.records
         entry = _entry(builder, choices)
         body.__qualname__ = entry.name
         # Only `unpack` calls it, and its wrappers and its helpers' would add a tenth to the compile time.

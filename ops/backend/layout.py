@@ -5,7 +5,8 @@ address, so a call packs plain numbers into 8-byte slots and no dispatcher looks
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
 
 import torch
 from numba import types
@@ -43,7 +44,8 @@ def specialised(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-class Definition(NamedTuple):
+@dataclass(frozen=True)
+class Definition:
     """What a kernel's builder returns: the function, and a `record` for each named tuple that it takes."""
 
     body: Callable[..., None]
@@ -52,6 +54,7 @@ class Definition(NamedTuple):
     tensor_maps: int = 0  # they follow the records
     pool_bytes: int = 0  # of shared memory
     cluster: int = 1  # blocks
+    _: KW_ONLY
     starts_early: bool = False  # before the kernel ahead of it has ended, for which it waits itself
 
 

@@ -15,7 +15,12 @@ from tests.support import ROOT
 from tests.support.command import environment, spawned, write
 
 BROKEN = "raise OSError('undefined symbol: _ZN2at6Tensor\\nand many more lines')"
-ADVICE = {"fbgemm_gpu": "needs FBGEMM 1.", "xformers": "xformers==0.0.35", "torchao": "torchao>=0.15,<0.19"}
+ADVICE = {
+    "fbgemm_gpu": "needs FBGEMM 1.",
+    "xformers": "xformers==0.0.35",
+    "torchao": "torchao>=0.15,<0.19",
+    "humming": "humming-kernels 0.1.19",
+}
 
 
 def peers():
