@@ -9,7 +9,7 @@ from typing import Any
 
 from docs.figures import page
 from docs.figures.lookup import Absent
-from runner.core.rows import grouped
+from runner.core.rows import as_json, grouped
 from runner.report.text import duration, times_as_fast
 from runner.results.runs import Results
 from runner.system import cpu
@@ -61,15 +61,20 @@ def quality() -> str:
 
 
 def timed(op: str, device: str, runs: Sequence[Results]) -> str:
-    """From the last run that has it. Speed-ups are by `call_us`, which is what a user waits for."""
-    for run in reversed(runs):
-        rows = [row for row in run.rows if row["op"] == op and row["device"].startswith(device)]
-        if rows and all(row["status"] == "ok" for row in rows):
-            versions = {"torch": run.record["versions"]["torch"]}
-            return page.markdown(
-                TIMED[op](rows), [page.origin(rows[0]["hardware"], versions, rows[0]["repeats"])]
-            )
-    raise Absent(f"no run has every row of {op} on {device}")
+    """A later run's rows win. Speed-ups are by `call_us`, which is what a user waits for."""
+    found = {
+        (row["variant"], as_json(row["shape"]), row["impl"]): (row, run)
+        for run in runs
+        for row in run.rows
+        if row["op"] == op and row["device"].startswith(device)
+    }
+    if not found or any(row["status"] != "ok" for row, _ in found.values()):
+        raise Absent(f"the runs have no row of {op} on {device}, or one that failed")
+    origins = {
+        page.origin(row["hardware"], {"torch": run.record["versions"]["torch"]}, row["repeats"])
+        for row, run in found.values()
+    }
+    return page.markdown(TIMED[op]([row for row, _ in found.values()]), sorted(origins))
 
 
 def _vision(rows: list[Any]) -> list[page.Line]:
@@ -85,7 +90,9 @@ def _vision(rows: list[Any]) -> list[page.Line]:
                 duration(row["call_us"]) if row["impl"] == "torch" else gain
             )
         lines.append(line)
-    return lines
+    fullest = max(lines, key=len)
+    blank = dict.fromkeys(fullest, "")
+    return [blank | line for line in lines]
 
 
 def _decode(rows: list[Any]) -> list[page.Line]:

@@ -44,7 +44,7 @@ CAN_FUSE_GRADIENTS = True
 THREADS = 128
 BLOCKS_PER_SM = 4
 MOST_TILES = 2**31 - 1
-# About as many as an H100 holds at once. It is fixed, so that every GPU adds in the same order.
+# About as many as an H100 holds at once. It is fixed, so that a tile adds in one order on every GPU.
 WEIGHT_THREADS = 1 << 16
 
 

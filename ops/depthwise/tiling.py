@@ -84,7 +84,8 @@ def fuses_gradients(g: Geometry, dtype: torch.dtype) -> bool:
     """Whether one CUDA kernel gives both. That pays where memory is the limit and registers suffice."""
     is_centred = (g.top, g.left, g.bottom, g.right) == (1, 1, 1, 1)
     is_plain = is_common(g) and (g.filter_width, g.stride_across, g.multiplier) == (3, 1, 1)
-    return is_plain and is_centred and dtype.itemsize <= 4
+    has_wide_accesses = g.channels_last or not g.width % 4  # with narrow ones, two kernels are faster
+    return is_plain and is_centred and bool(has_wide_accesses) and dtype.itemsize <= 4
 
 
 def has_long_rows(g: Geometry) -> bool:
@@ -152,7 +153,9 @@ def cuda_weight_tile(g: Geometry, dtype: torch.dtype) -> Tile:
 
 def cuda_fused_tile(g: Geometry, dtype: torch.dtype) -> Tile:
     """Fitted on an H100."""
-    return Tile(2, 4, 2, 2) if g.channels_last else Tile(2, _cuda_cols(g, dtype), 1, 2)
+    if g.channels_last:
+        return Tile(2, 4, 2, 2)
+    return Tile(4, 4, 1, 4) if g.out_width % 8 else Tile(2, 8, 1, 2)
 
 
 def _is_wide(g: Geometry) -> bool:

@@ -137,7 +137,7 @@ def test_the_backward_pass_is_three_kernels_of_ours(launched):
     ("layout", "size", "dtype"),
     [
         ("NCHW", (3, 5, 7, 24), HALF),
-        ("NCHW", (2, 3, 1, 13), FLOAT),
+        ("NCHW", (2, 3, 5, 12), FLOAT),
         ("NHWC", (3, 12, 7, 9), BFLOAT),
         ("NHWC", (2, 3, 4, 1), FLOAT),
     ],
@@ -150,6 +150,12 @@ def test_an_unscaled_3x3_filter_has_one_kernel_for_both_gradients(layout, size, 
     assert_same(
         gradients(depthwise_conv2d, named, ["x", "weight"])[0], gradients(depthwise_conv2d, named, ["x"])[0]
     )
+
+
+@pytest.mark.parametrize(("width", "kernels"), [(12, 3), (14, 4)])
+def test_only_rows_of_whole_pieces_are_fused_in_nchw(width, kernels, launched):
+    gradients(depthwise_conv2d, arguments("NCHW", (2, 3, 5, width)) | {"scale": None}, TENSORS[:2])
+    assert len(launched) == kernels
 
 
 def test_a_channels_last_layer_has_one_kernel_for_both_gradients(launched):
