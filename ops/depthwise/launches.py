@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.runtime.checks import FLOATS, dense, kernels_for
-from ops.backend.runtime.plans import MOST_BATCHES, CallPlan, allocator, planned
+from ops.backend.runtime.plans import MOST_BATCHES, CallPlan, allocator, planned, row_major
 from ops.depthwise import torch_form
 from ops.depthwise.activations import IN_TORCH
 from ops.depthwise.geometry import Geometry, check_column, is_channels_last
@@ -169,7 +168,7 @@ def _convolution(
     """A function of an input and filters that are dense in the kernels' order, and of any scale and shift."""
     dtype, device = like.dtype, like.device
     kernels, empty, (_, *image) = kernels_for("ops.depthwise", device), allocator(device), g.output_shape(1)
-    strides = [math.prod(max(side, 1) for side in image[axis:]) for axis in range(4)]
+    strides = list(row_major((1, *image)))
     if options.channels_last:
         image, strides = [image[2], *image[:2]], [strides[0], 1, *strides[1:3]]
     steps, has_elements = tuple(strides), all(image)

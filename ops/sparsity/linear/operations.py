@@ -76,7 +76,7 @@ def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor
         result = sparse_linear(x, bias, list(stored.parts), stored.kind, outputs, stored.size)
     else:
         result = formats.linear(x, stored, bias)
-        repeats.remember(input, weight, bias)
+        repeats.remember(input, weight, stored, bias)
     return result if input.ndim == 2 else result.view(*input.shape[:-1], outputs)
 
 

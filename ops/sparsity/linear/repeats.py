@@ -11,6 +11,7 @@ from ops.backend.runtime.graphs import is_traced
 from ops.backend.runtime.tma_tiles import ALIGNMENT
 from ops.backend.runtime.torch_private import current_gpu, in_forward_ad, tensor_guard
 from ops.sparsity.linear import formats
+from ops.sparsity.linear.stored import Stored
 from ops.sparsity.linear.weight import SparseWeight
 
 MOST_CALLS = 4096
@@ -19,9 +20,9 @@ _PARTS = {kind: operator.attrgetter(form.parts[-1], *form.parts) for kind, form 
 _known: dict[tuple[Any, ...], tuple[Callable[..., bool], int, Callable[..., Tensor]]] = {}
 
 
-def remember(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> None:
+def remember(input: Tensor, weight: SparseWeight, stored: Stored, bias: Tensor | None) -> None:
     """After a call that autograd did not record."""
-    if not input.is_nested and (plan := formats.direct_plan(input, weight.stored, bias)):
+    if not input.is_nested and (plan := formats.direct_plan(input, stored, bias)):
         if len(_known) >= MOST_CALLS:
             _known.clear()
         given = [input] if bias is None else [input, bias]

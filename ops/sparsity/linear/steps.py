@@ -67,7 +67,7 @@ def int4(
     leave no registers for those sums, so the codes become the weights of `to_dense`.
     """
     weights, scales = tma_tiles["weights"], tma_tiles["scales"]
-    count, x = weights.row_bytes // 16, _descriptors(tma_tiles["x"], stage["x"], 64)
+    x = _descriptors(tma_tiles["x"], stage["x"], 64)
     outputs = [coords.strip * STRIP + coords.row + lower for lower in (0, 8)]
     rows, is_restored = [swizzle(weights, one) for one in outputs], restores(tma_tiles["x"].rows)
 
@@ -96,7 +96,7 @@ def int4(
     # Products between waits, which bounds the registers.
     together = min(len(x) // (1 if is_restored else scales.rows), 2 if tma_tiles["x"].rows > 192 else 4)
     target = sums if is_restored else partial
-    for first in range(0, 2 * count, together):
+    for first in range(0, len(x), together):
         queued = {step: operands(step) for step in range(first, first + together)}
         target.begin()
         for step, (left, positions) in queued.items():

@@ -69,8 +69,9 @@ def run(model: nn.Module, batches: Any, parts: Sequence[nn.Module], compress: Co
         for number, batch in enumerate(_checked(batches)):
             for args, kwargs in (_arguments(batch, device) for _ in range(2)):
                 sizes = [leaf.numel() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-                tokens = _real_tokens(signature, args, kwargs) if any(sizes) or not sizes else torch.empty(0)
-                if tokens is None or tokens.any():
+                if sizes and not any(sizes):
+                    continue
+                if (tokens := _real_tokens(signature, args, kwargs)) is None or tokens.any():
                     runs.append(one := greenlet(call))
                     real[one] = tokens
                     at[one] = one.switch(number, args, kwargs)
