@@ -1,11 +1,14 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from ops import depthwise, tuned
+from ops.depthwise import bench as depthwise_bench
 from ops.depthwise import cpu as depthwise_cpu
+from ops.depthwise import tiling as depthwise_tiling
 from ops.sparsity.linear import tiling
 from ops.tuned import Tuned
 from runner.core import expressions
@@ -124,3 +127,31 @@ def test_a_tuned_tile_replaces_the_cost_models_choice_for_a_sparse_layer(tmp_pat
         return tiling.tiling_for("int4", size, rows, (256, 512), 132, asked)[:2]
 
     assert [tile(128, 16), tile(128, 1), tile(64, 16)] == [(64, 2), (8, 1), (8, 1)]
+
+
+def test_each_shipped_entry_is_the_tile_that_the_library_takes_on_its_hardware(monkeypatch):
+    monkeypatch.delenv(tuned.VARIABLE, raising=False)
+    entries = tuned.read(tuned.SHIPPED)
+    assert {one["op"] for one in entries} == {"depthwise", "sparse_linear"}
+    for entry in entries:
+        monkeypatch.setattr(tuned, "hardware", lambda device, entry=entry: entry["hardware"])
+        shape, place = entry["shape"], (getattr(torch, entry["dtype"]), torch.device(entry["device"]))
+        if entry["op"] == "depthwise":
+            g = depthwise_bench.geometry_for(SimpleNamespace(shape=shape))
+            [role] = (role for role, names in depthwise_tiling.VARIANTS.items() if entry["variant"] in names)
+            tile = depthwise_tiling.tuned_tile(role, g, *place, shape["batch"])
+            names = "tile_rows", "tile_cols", "tile_channels", "unroll"
+        else:
+            size = {"block": shape["blocksize"], "int4": shape["group_size"]}.get(entry["variant"], 0)
+            sides = shape["out_features"], shape["in_features"]
+            tile = tiling.tuned_tile(entry["variant"], size, shape["rows"], sides, *place)
+            names = tile._fields
+        assert dict(zip(names, tile, strict=True)) == entry["params"]
+
+
+def test_a_factor_under_one_and_a_users_missing_file_are_named(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="within is a factor"):
+        Tuned(saved(tmp_path, {"shape": {}}), within=0.5)
+    monkeypatch.setenv(tuned.VARIABLE, str(tmp_path / "missing.json"))
+    with pytest.raises(FileNotFoundError, match=tuned.VARIABLE):
+        tiling.tuned_tile("semi", 0, 1, (64, 64), torch.half, CPU)
