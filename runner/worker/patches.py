@@ -1,5 +1,6 @@
 """Finds the functions that have been replaced, in the clock, in the runner and in torch."""
 
+import functools
 import gc
 import math
 import os
@@ -44,7 +45,7 @@ class Originals:
     """The functions as they are now."""
 
     def __init__(self) -> None:
-        self._owners = [*_CLOCK, *_LIBRARIES, *_runner()]
+        self._owners = [*_CLOCK, *_LIBRARIES, *_runner(len(sys.modules))]
         self._dicts = list(map(_dict_of, self._owners))
         self._saved, self._versions = [one.copy() for one in self._dicts], self._now()
 
@@ -91,7 +92,11 @@ def _replaced(owner: Any, saved: dict[str, Any]) -> Iterator[tuple[str, Any, Any
                 yield attribute, original, value
 
 
-def _runner() -> Iterator[Any]:
-    for name in [name for name in sys.modules if name.startswith(("runner.core.", "runner.worker."))]:
-        yield (module := sys.modules[name])
-        yield from (one for one in vars(module).values() if isinstance(one, type) and one.__module__ == name)
+@functools.lru_cache(1)
+def _runner(imported: int) -> list[Any]:
+    """Its modules and their classes, which are sought again once more modules are `imported`."""
+    modules = [
+        one for name, one in list(sys.modules.items()) if name.startswith(("runner.core.", "runner.worker."))
+    ]
+    members = ((module.__name__, one) for module in modules for one in vars(module).values())
+    return [*modules, *(one for name, one in members if isinstance(one, type) and one.__module__ == name)]

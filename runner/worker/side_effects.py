@@ -27,13 +27,16 @@ class ProcessState:
 
     def __init__(self) -> None:
         self._switches, self._originals = switches.read(), patches.Originals()
+        self._stamp = switches.stamp()
 
     def restore(self) -> SideEffects:
         """Returns what it has undone, but for the thread counts, which are nobody's own."""
-        patched, now = self._originals.restore(), switches.read()
-        if now == self._switches:
+        patched = self._originals.restore()
+        if switches.stamp() == self._stamp:
             return SideEffects({}, patched)
+        now = switches.read()
         switches.write(self._switches)
+        self._stamp = switches.stamp()
         own = (name for name, usual in self._switches.items() if now[name] != usual)
         return SideEffects({name: now[name] for name in own if name not in switches.THREADS}, patched)
 

@@ -122,7 +122,10 @@ _SWITCHES = {
     **{name: _Switch(*pair) for name, pair in torch_private.switches().items()},
     **HOOKS,
 }
-_READERS = [switch.read for switch in _SWITCHES.values()]
+_QUICK = torch_private.backend_readers()
+# A default device is also a function mode.
+_COVERED = {*_ATTRIBUTES.split(), "device"} if _QUICK else set()
+_WATCHED = [*_QUICK, *(switch.read for name, switch in _SWITCHES.items() if name not in _COVERED)]
 _ORDER = {name: place for place, name in enumerate(_SWITCHES)}
 THREADS = ("numba_threads", "threads")
 
@@ -132,12 +135,15 @@ def threads(count: int) -> dict[str, Any]:
 
 
 def read(names: Iterable[str] | None = None) -> dict[str, Any]:
-    if names is None:
-        with contextlib.suppress(
-            AttributeError, RuntimeError
-        ):  # all are read after each turn, so it is quick
-            return dict(zip(_SWITCHES, map(operator.call, _READERS), strict=True))
     return {name: _read(_SWITCHES[name].read) for name in (_SWITCHES if names is None else names)}
+
+
+def stamp() -> list[Any]:
+    """Changes whenever a switch does. It is taken after each turn, so it is quicker than `read`."""
+    try:
+        return list(map(operator.call, _WATCHED))
+    except (AttributeError, RuntimeError):
+        return list(map(_read, _WATCHED))
 
 
 def of_kernels() -> dict[str, Any]:

@@ -39,6 +39,18 @@ def switches() -> dict[str, Accessors]:
     return found
 
 
+def backend_readers() -> list[Callable[[], Any]]:
+    """With `switches`, they read what the attributes of `torch.backends` do, in a fifth of the time."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        pairs = [("generic", "all"), *itertools.product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn"))]
+        found = [functools.partial(torch._C._get_fp32_precision_getter, *pair) for pair in pairs]
+        einsum = vars(torch.backends.opt_einsum), vars(torch.backends.opt_einsum.m)  # type: ignore[attr-defined]
+        found += [functools.partial(held.get, name) for held in einsum for name in ("enabled", "strategy")]
+        if found[0]() and "_set_cudnn_benchmark" in switches():
+            return [*found, torch._C._get_default_device]
+    return []
+
+
 def hooks() -> dict[str, Accessors]:
     """The modes that are active, and the hooks that all modules call."""
     found: dict[str, Accessors] = {}
@@ -50,7 +62,7 @@ def hooks() -> dict[str, Accessors]:
             found[f"{kind}_modes"] = read, functools.partial(_stack, read, owner._pop_mode, owner._push_mode)
     for name, held in vars(torch.nn.modules.module).items():
         if name.startswith("_global_") and isinstance(held, dict):
-            found[name] = functools.partial(dict, held), functools.partial(_refill, held)
+            found[name] = held.copy, functools.partial(_refill, held)
     return found
 
 

@@ -469,3 +469,14 @@ def test_what_importing_a_module_changes_holds_for_its_impls_in_every_case_and_f
     }
     files["meddling.py"] += answer.format(False)
     quickly(write(tmp_path, files), "op=two", "shape.n=3,4", config=tmp_path).assert_all_ok()
+
+
+@pytest.mark.parametrize("name", [*switches._ATTRIBUTES.split(), "device"])
+def test_the_quick_stamp_changes_with_each_switch_that_it_does_not_read_itself(name):
+    usual = switches.read([name])[name]
+    other = {"fp32_precision": "ieee", "strategy": "greedy", "device": torch.device("meta")}
+    stamp = switches.stamp()
+    with switches.changed({name: other.get(name.rpartition(".")[2], not usual)}):
+        assert switches.read([name])[name] != usual
+        assert switches.stamp() != stamp
+    assert switches.read([name])[name] == usual

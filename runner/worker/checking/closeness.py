@@ -15,6 +15,8 @@ RTOL = {torch.bfloat16: 2.0**-5, torch.float16: 2.0**-8, torch.float32: 3e-5, to
 BIAS = 2.0**-7
 # Elements compared at once, which bounds the memory for their float64 copies.
 CHUNK = 1 << 22
+# With no more elements than this, copying a GPU's tensor to the host costs less than the launches would.
+FEW = 1 << 12
 # The scale of an output is judged from this many of its elements.
 SAMPLE = 1 << 16
 # Masks such as -1e4 and -1e9 say nothing about the size of the values beside them.
@@ -81,9 +83,14 @@ def default_rtol(dtype: torch.dtype, terms: float = 1) -> float:
     return max(RTOL.get(dtype, torch.finfo(dtype).eps), 2 * torch.finfo(accumulator).eps * math.sqrt(terms))
 
 
+def where_quickest(tensor: Tensor) -> Tensor:
+    """The same values, on the device that will go through them soonest."""
+    return tensor.cpu() if tensor.numel() <= FEW else tensor
+
+
 def scale_of(want: Tensor, most_over_median: float = MOST_OVER_MEDIAN) -> float:
     """The typical magnitude of the elements that are finite, and neither zero nor a mask."""
-    flat = want.flatten()
+    flat = where_quickest(want).flatten()
     if len(flat) > SAMPLE:
         flat = flat[torch.arange(SAMPLE, device=flat.device) * 2_654_435_761 % len(flat)]
     values = flat.double().nan_to_num(0, 0, 0)
@@ -96,7 +103,7 @@ def scale_of(want: Tensor, most_over_median: float = MOST_OVER_MEDIAN) -> float:
 
 
 def errors_of(got: Tensor, want: Tensor, rtol: float, atol: float) -> Errors:
-    found, got_flat, want_flat = Errors(), got.flatten(), want.flatten()
+    found, got_flat, want_flat = Errors(), where_quickest(got).flatten(), where_quickest(want).flatten()
     for start in range(0, got.numel(), CHUNK):
         ours, theirs = got_flat[start : start + CHUNK], want_flat[start : start + CHUNK]
         exact = theirs.double()

@@ -147,7 +147,9 @@ class ReferenceResult:
         )
         self.outputs = answer.outputs()
         tensors = {
-            name: outputs.as_real(one) for name, one in self.outputs.items() if isinstance(one, Tensor)
+            name: closeness.where_quickest(outputs.as_real(one))
+            for name, one in self.outputs.items()
+            if isinstance(one, Tensor)
         }
         self.scales = {name: closeness.scale_of(tensor) for name, tensor in tensors.items()}
         self.not_finite = outputs.count_not_finite(self.outputs)

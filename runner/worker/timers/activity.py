@@ -13,8 +13,8 @@ import torch
 
 from runner.core.errors import describe
 
-# A new buffer is cleared for each recording: one of 8 MB takes 5 ms.
-BUFFER_BYTES = 1 << 18
+# Each recording has new buffers, and clearing one takes 0.6 µs a KB. So they begin small, and grow.
+BUFFER_BYTES = 1 << 13, 1 << 16, 1 << 18
 _PLAIN, _FORCED = 0, 1
 
 
@@ -39,7 +39,7 @@ class Tracer:
         self._kinds = kind.CONCURRENT_KERNEL, kind.MEMCPY, kind.MEMCPY2, kind.MEMSET
         self._records: list[Record] = []
         self._saw_a_graph = False
-        self._lent_buffers = 0
+        self._lent_buffers, self._sizes = 0, iter(BUFFER_BYTES)
         self.is_pinned = False  # whether it has traced a graph that may be replayed
 
     def attach(self) -> None:
@@ -70,6 +70,7 @@ class Tracer:
     def recording(self) -> Iterator[list[Record]]:
         """The list is filled afterwards, with what was launched meanwhile and has ended."""
         records = self._records = []
+        self._sizes = iter(BUFFER_BYTES)
         for kind in self._kinds:
             self._cupti.activity_enable(kind)
         try:
@@ -93,7 +94,7 @@ class Tracer:
 
     def _lend(self) -> tuple[int, int]:
         self._lent_buffers += 1
-        return BUFFER_BYTES, 0
+        return next(self._sizes, BUFFER_BYTES[-1]), 0
 
     def _take(self, activities: list[Any]) -> None:
         self._lent_buffers -= 1
