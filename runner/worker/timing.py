@@ -18,7 +18,7 @@ from runner.worker.checking.variation import FAR_STEP, Variation
 from runner.worker.measurement import Measurement, Trial, WorkerSpent
 from runner.worker.timed_results import TimedResults
 from runner.worker.timers import rounds
-from runner.worker.timers.base import Sample, TimedCall
+from runner.worker.timers.base import Reading, ReadingLost, Sample, TimedCall, read_at_once
 
 # The system counts a thread's time in ticks of 10 ms.
 THREAD_WATCH_S = 0.06
@@ -51,17 +51,19 @@ def time(m: Measurement) -> None:
     timer, timing, cold = m.timer, m.case.timing, m.case.settings["cache"] == "cold"
     results = TimedResults(m)
 
-    def take_turns(sample: Callable[[TimedCall], Sample], limits: Timing) -> dict[int, list[float]]:
-        def turn(index: int) -> float | None:
+    def take_turns(
+        sample: Callable[[TimedCall], tuple[Reading, Sample]], limits: Timing
+    ) -> dict[int, list[float]]:
+        def turn(index: int) -> Reading | None:
             if not (trial := m.trials.get(index)):  # its reference has failed meanwhile
                 return None
             with m.step(StepKind.IMPL, index, when=_TIMED):
-                seconds, result, is_exposed = sample(trial.bound)
+                reading, (_, result, is_exposed) = sample(trial.bound)
                 results.take(trial, result)
                 trial.exposed_calls += is_exposed
                 del result
             results.judge(trial, _TIMED)
-            return seconds if index in m.trials else None
+            return reading if index in m.trials else None
 
         taken = rounds.take_turns(m.trials, turn, limits)
         m.note(*taken.notes)
@@ -75,14 +77,17 @@ def time(m: Measurement) -> None:
         brief = dataclasses.replace(
             timing, rounds=count, min_time_s=0, max_time_s=0, budget_s=timing.budget_s / 3
         )
-        call_s = take_turns(lambda call: timer.call_time(call, timing), brief)
+        call_s = take_turns(lambda call: read_at_once(timer.call_time(call, timing)), brief)
     m.note(*timer.start_clock())
     m.finished.clock = timer.clock
     for trial in m.each():
         with m.step(StepKind.IMPL, trial.index, slow=True):
             trial.timed.notes += timer.prepare(trial.bound)
             trial.bound.reset()
-    work_s = take_turns(lambda call: timer.work_time(call, timing, cold), timing)
+    try:
+        work_s = take_turns(lambda call: timer.work_reading(call, timing, cold), timing)
+    except ReadingLost:
+        work_s = take_turns(lambda call: read_at_once(timer.work_time(call, timing, cold)), timing)
     m.note(*m.device.warnings())
     for trial in m.each():
         trial.timed.work_s, trial.timed.call_s = work_s[trial.index], (call_s or work_s)[trial.index]

@@ -1,5 +1,7 @@
 """The two clocks of a GPU: with a simulated one that ticks coarsely, and on a real one."""
 
+import contextlib
+import itertools
 import math
 import random
 import statistics
@@ -13,8 +15,10 @@ import torch
 import runner
 from runner.core import stats
 from runner.core.case import Timing
-from runner.worker.timers.base import Sample, TimedCall
+from runner.worker.timers import activity
+from runner.worker.timers.base import ReadingLost, Sample, TimedCall
 from runner.worker.timers.cuda_events import CudaEventTimer
+from runner.worker.timers.cupti import CuptiTimer
 from tests.support import ROOT
 
 
@@ -69,6 +73,69 @@ def test_work_that_the_events_do_not_explain_ends_the_holding_unless_the_gpu_is_
     assert bool(gpu.timer.prepare(call)) == call.starts_early == (not shared)
 
 
+class SimulatedTracer:
+    """Its GPU runs each kernel after the last, or with `at_once` beside it."""
+
+    is_pinned = False
+
+    def __init__(self, monkeypatch):
+        SimulatedGpu(monkeypatch, 1)
+        monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: self.launch(cycles / 2000, "spin_kernel"))
+        monkeypatch.setattr(activity, "tracer", lambda: self)
+        self.records, self.flushes, self.now_ns = [], 0, 1
+        self.timer = CuptiTimer(SimpleNamespace(properties=None, synchronize=lambda: None))
+        self.timer.start_clock()
+
+    def launch(self, microseconds, name="kernel", at_once=False):
+        start = self.records[-1].start_ns if at_once else self.now_ns
+        self.records.append(
+            activity.Record(start, start + round(1000 * microseconds), len(self.records), name)
+        )
+        self.now_ns = max(self.now_ns, self.records[-1].end_ns)
+
+    def flush(self):
+        records, self.records, self.flushes = self.records, [], self.flushes + 1
+        return records
+
+    def readings(self, *works, rounds=20):
+        calls = [TimedCall(work) for work in works]
+        for call in calls:
+            self.timer.prepare(call)
+        self.flushes = 0
+        return [self.timer.work_reading(call, Timing(), False)[0] for _ in range(rounds) for call in calls]
+
+    attach = recording = contextlib.nullcontext
+
+
+def microseconds(readings):
+    return [round(reading() * 1e6) for reading in readings]
+
+
+@pytest.mark.parametrize(("kernels", "flushes"), [(2, 1), (100, 4), (1000, 40)])
+def test_records_wait_for_as_many_turns_as_a_buffer_holds_and_reach_their_own(monkeypatch, kernels, flushes):
+    gpu, lengths = SimulatedTracer(monkeypatch), itertools.count(-2)
+    readings = gpu.readings(
+        lambda: gpu.launch(max(next(lengths), 1)), lambda: [gpu.launch(1) for _ in range(kernels)]
+    )
+    assert microseconds(readings) == [one for length in range(1, 21) for one in (length, kernels)]
+    assert gpu.flushes == flushes
+
+
+def test_an_impl_that_spins_is_read_at_once_and_one_that_begins_to_gets_no_wrong_reading(monkeypatch):
+    gpu, calls = SimulatedTracer(monkeypatch), itertools.count()
+    readings = gpu.readings(lambda: gpu.launch(3), lambda: (gpu.launch(4), gpu.launch(5, "spin_kernel")))
+    assert microseconds(readings) == [3, 9] * 20
+    readings = gpu.readings(lambda: (gpu.launch(4), next(calls) == 10 and gpu.launch(5, "spin_kernel")))
+    with pytest.raises(ReadingLost):
+        microseconds(readings)
+
+
+def test_work_that_begins_to_start_during_the_hold_never_reads_too_short(monkeypatch):
+    gpu, calls = SimulatedTracer(monkeypatch), itertools.count()
+    readings = gpu.readings(lambda: (gpu.launch(30, at_once=next(calls) > 5), gpu.launch(1)))
+    assert min(microseconds(readings)) == 31
+
+
 def in_a_fresh_process(script):
     """A profiler that an earlier test has used would keep CUPTI."""
     head = "import torch, runner\nx = torch.randn(999, device='cuda')\n"
@@ -104,6 +171,25 @@ for _ in range(3):
     print(*rows.iloc[0][["status", "clock", "kernels"]], "CUDA graph" in rows["notes"][0])
 """
     assert in_a_fresh_process(script) == ["ok cupti 1 False"] * 3
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_is_first_loaded_in_a_later_case_is_traced():
+    script = """
+for name in ("neg", "sin", "tanh", "erf", "atan", "floor"):
+    print(row(getattr(torch, name))["kernels"])
+"""
+    assert in_a_fresh_process(script) == ["1"] * 6
+
+
+@pytest.mark.gpu
+def test_an_impl_that_spins_now_and_then_is_still_timed():
+    script = """
+calls = iter(range(10**9))
+spinning = lambda x: (next(calls) % 11 or torch.cuda._sleep(10), -x)[1]
+print(*row(spinning, reference=torch.neg)[["status", "clock"]])
+"""
+    assert in_a_fresh_process(script) == ["ok cupti"]
 
 
 @pytest.mark.gpu

@@ -1,3 +1,4 @@
+import functools
 import random
 
 import pytest
@@ -68,7 +69,7 @@ def test_rounds_are_shuffled_and_stop_by_precision_or_budget(monkeypatch, second
     def sample(index):
         order.append(index)
         taken.append(seconds(len(taken)))
-        return taken[-1]
+        return functools.partial(float, taken[-1])
 
     samples, stopped, _ = rounds.take_turns([0, 1], sample, timing)
 

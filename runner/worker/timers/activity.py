@@ -13,8 +13,10 @@ import torch
 
 from runner.core.errors import describe
 
-# Each recording has new buffers, and clearing one takes 0.6 µs a KB. So they begin small, and grow.
-BUFFER_BYTES = 1 << 13, 1 << 16, 1 << 18
+# A new buffer is cleared after each flush: one of 8 MB takes 5 ms.
+BUFFER_BYTES = 1 << 18
+# So many records fit one. CUPTI would hand a full buffer over while an impl is being timed.
+MOST_WAITING = 600
 _PLAIN, _FORCED = 0, 1
 
 
@@ -39,16 +41,18 @@ class Tracer:
         self._kinds = kind.CONCURRENT_KERNEL, kind.MEMCPY, kind.MEMCPY2, kind.MEMSET
         self._records: list[Record] = []
         self._saw_a_graph = False
-        self._lent_buffers, self._sizes = 0, iter(BUFFER_BYTES)
+        self._lent_buffers = 0
         self.is_pinned = False  # whether it has traced a graph that may be replayed
 
     def attach(self) -> None:
+        """It takes 15 ms, and must not run in the background: a kernel loaded meanwhile is never traced."""
         try:
             self._require_no_other_tool()
             self._cupti.activity_register_callbacks(self._lend, self._take)
-            with self.recording() as records:
+            with self.recording():
                 torch.empty(1, device="cuda").fill_(1)
                 torch.cuda.synchronize()
+            records = self.flush()
         except Unavailable:
             raise
         except Exception as error:  # the bindings raise several kinds, some of them when the library loads
@@ -67,21 +71,23 @@ class Tracer:
                 self._cupti.finalize()
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[list[Record]]:
-        """The list is filled afterwards, with what was launched meanwhile and has ended."""
-        records = self._records = []
-        self._sizes = iter(BUFFER_BYTES)
+    def recording(self) -> Iterator[None]:
         for kind in self._kinds:
             self._cupti.activity_enable(kind)
         try:
-            yield records
+            yield
         finally:
             for kind in self._kinds:
                 self._cupti.activity_disable(kind)
-            # A forced flush costs the next launch 0.2 ms. A plain one keeps a buffer with unfinished work.
-            self._cupti.activity_flush_all(_PLAIN)
-            if self._lent_buffers or not records:
-                self._cupti.activity_flush_all(_FORCED)
+
+    def flush(self) -> list[Record]:
+        """What was launched in the recordings since the last flush and has ended, in order of launch."""
+        # A forced flush costs the next launch 0.2 ms. A plain one keeps a buffer with unfinished work.
+        self._cupti.activity_flush_all(_PLAIN)
+        if self._lent_buffers or not self._records:
+            self._cupti.activity_flush_all(_FORCED)
+        records, self._records = self._records, []
+        return sorted(records, key=lambda one: one.launch)
 
     def _require_no_other_tool(self) -> None:
         """Another tool would lose its records to us, and may have traced graphs of its own."""
@@ -94,7 +100,7 @@ class Tracer:
 
     def _lend(self) -> tuple[int, int]:
         self._lent_buffers += 1
-        return next(self._sizes, BUFFER_BYTES[-1]), 0
+        return BUFFER_BYTES, 0
 
     def _take(self, activities: list[Any]) -> None:
         self._lent_buffers -= 1

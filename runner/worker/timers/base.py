@@ -18,6 +18,14 @@ PROBES = 3
 UNCHECKED = object()  # stands for the result of a call whose inputs were not the declared ones
 
 
+# Gives a sample's seconds. Asking for many together may cost a clock less.
+Reading = Callable[[], float]
+
+
+class ReadingLost(RuntimeError):
+    pass
+
+
 class Sample(NamedTuple):
     seconds: float  # for each call
     result: Any  # of the last call
@@ -47,6 +55,8 @@ class TimedCall:
     readings: int = 1  # how many a round needs of a clock that ticks coarsely
     starts_early: bool = False  # some of its work does not wait for a hold
     kernels: int | None = None  # how many it launches
+    records: int = 0  # those, and its copies and fills
+    spins: bool = False  # whether it launches the kernel that holds the device
 
     def reset(self) -> None:
         if self.undo:
@@ -68,6 +78,10 @@ class Timer(abc.ABC):
     @abc.abstractmethod
     def work_time(self, call: TimedCall, timing: Timing, cold: bool) -> Sample:
         """One round's time of the work alone."""
+
+    def work_reading(self, call: TimedCall, timing: Timing, cold: bool) -> tuple[Reading, Sample]:
+        """`work_time`, whose seconds come from the reading. That may raise `ReadingLost`."""
+        return read_at_once(self.work_time(call, timing, cold))
 
     def call_time(self, call: TimedCall, timing: Timing) -> Sample:
         """One round's time that a Python caller pays."""
@@ -144,23 +158,30 @@ class HeldTimer(Timer):
         return probes, []
 
     def _held_calls(self, call: TimedCall, cold: bool, count: int) -> Sample:
-        times = [self._held_call(call, cold).seconds for _ in range(count - 1)]
-        last = self._held_call(call, cold)
+        times = [self._held_call(call, cold, self._device_time).seconds for _ in range(count - 1)]
+        last = self._held_call(call, cold, self._device_time)
         return Sample(self._typical([*times, last.seconds]), last.result, is_exposed=count == 1)
 
     def _typical(self, times: Sequence[float]) -> float:
         return statistics.median(times)
 
-    def _held_call(self, call: TimedCall, cold: bool) -> HeldSample:
+    def _held_call(
+        self, call: TimedCall, cold: bool, launch: Callable[[TimedCall, bool], HeldSample]
+    ) -> HeldSample:
         for _ in range(PROBES - 1):
             call.reset()
-            if (sample := self._device_time(call, cold)).is_hidden or not call.hold_s:
+            if (sample := launch(call, cold)).is_hidden or not call.hold_s:
                 return sample
             call.discard(sample.result)
             del sample
             call.hold_s = min(1.5 * call.hold_s, self.probe_hold_s + 2 * call.call_s)
         call.reset()
-        return self._device_time(call, cold)
+        return launch(call, cold)
+
+
+def read_at_once(sample: Sample) -> tuple[Reading, Sample]:
+    seconds = sample.seconds  # the reading must not keep the result alive
+    return lambda: seconds, sample
 
 
 def calls_in(seconds: float, call_s: float) -> int:

@@ -9,9 +9,9 @@ from runner.core import stats
 from runner.core.case import Timing
 from runner.system.collector import without_collecting
 from runner.system.load import LoadMeter
-from runner.worker.timers.base import TimedCall, Timer, calls_in
+from runner.worker.timers.base import Reading, TimedCall, Timer, calls_in
 
-Turn = Callable[[int], float | None]  # an impl's time in one round, or None if it has failed
+Turn = Callable[[int], Reading | None]  # an impl's time in one round, or None if it has failed
 
 # Warm-up goes on while a batch is this much faster than all before it.
 STILL_WARMING = 0.9
@@ -51,24 +51,32 @@ def take_turns(indices: Iterable[int], turn: Turn, timing: Timing) -> Rounds:
 def _rounds(samples: dict[int, list[float]], turn: Turn, timing: Timing) -> str:
     """Stopping looks at the width of each interval alone, never at who is ahead."""
     begun, rounds, next_look = perf_counter(), 0, timing.rounds
-    shuffle = random.Random().sample
+    shuffle, unread = random.Random().sample, {index: list[Reading]() for index in samples}
+
+    def read() -> None:
+        for index, seconds in samples.items():
+            seconds += [max(reading(), 1e-9) for reading in unread[index]]
+            unread[index].clear()
+
     while samples:
         for index in shuffle(list(samples), len(samples)):
-            if (seconds := turn(index)) is None:
-                del samples[index]
+            if reading := turn(index):
+                unread[index].append(reading)
             else:
-                samples[index].append(max(seconds, 1e-9))
+                del samples[index]
         rounds += 1
         spent = (perf_counter() - begun) / max(len(samples), 1)
 
         if timing.iters:
             if rounds == timing.iters:
+                read()
                 return "iters"
         elif spent >= timing.min_time_s:
             limit = timing.max_time_s if rounds >= timing.rounds else timing.budget_s
             over = spent >= limit and rounds >= min(stats.FEWEST_ROUNDS, timing.rounds)
             if over or rounds >= next_look:
                 next_look = rounds + rounds // 8 + 1
+                read()
                 if all(stats.is_tight(one, timing.precision) for one in samples.values()):
                     return "precision"
                 if over:
