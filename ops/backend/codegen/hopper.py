@@ -17,6 +17,8 @@ from ops.backend.codegen.bit_ops import Word, emit, only_if
 from ops.backend.layout import POOL, TENSOR_MAP
 from ops.backend.runtime.tma_tiles import TmaTile
 
+# The threads of a group of four warps.
+GROUP = 128
 _TYPES = {torch.float16: "f32.f16.f16", torch.bfloat16: "f32.bf16.bf16", torch.int8: "s32.s8.s8"}
 _SEND = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
 
@@ -192,10 +194,9 @@ class SplitSums:
         """Every thread makes it, before `publish_barriers`. The first `threads` of each block have sums."""
         self._sums, self._blocks, self._barrier = sums, blocks, address
         self._own, self._threads = address + self.BARRIER_BYTES + thread * 16, threads
-        with only_if(thread.below(1)):
-            size = 4 * len(sums) * threads * (blocks - 1)
+        self._is_first = thread.below(1)
+        with only_if(self._is_first):
             emit(thread.builder, "mbarrier.init.shared::cta.b64 [$0], 1;", address)
-            emit(thread.builder, f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", address)
 
     @contextlib.contextmanager
     def in_the_first_block(self, rank: Word, kind: str) -> Iterator[None]:
@@ -209,6 +210,11 @@ class SplitSums:
                     place = own + ((rank - 1) * len(sums) + first) * 4 * self._threads
                     emit(builder, code, place, barrier, *(sums[first + k] for k in range(4)))
             with receiving:
+                with only_if(self._is_first):
+                    size = 4 * len(sums) * self._threads * (self._blocks - 1)
+                    emit(
+                        builder, f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", self._barrier
+                    )
                 _wait_for_phase(self._barrier, rank.constant(0), ".acquire.cluster")
                 for other, first in itertools.product(range(self._blocks - 1), firsts):
                     sums.add(
@@ -223,6 +229,11 @@ def publish_barriers(builder: Any, blocks: int) -> None:
     """For every thread of a cluster of so many blocks, between making barriers and using them."""
     emit(builder, "fence.mbarrier_init.release.cluster;")
     emit(builder, "bar.sync 0;" if blocks == 1 else "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+
+def publish_to_the_first_group(builder: Any) -> None:
+    """For that group of a block. Its threads and the tensor cores then see what it wrote to shared memory."""
+    emit(builder, f"fence.proxy.async.shared::cta; bar.sync 1, {GROUP};")
 
 
 @contextlib.contextmanager
@@ -245,8 +256,13 @@ def let_the_next_kernel_start(builder: Any) -> None:
 
 
 def descriptor(tma_tile: TmaTile, address: Word, offset: int) -> Word:
-    """Names to the tensor cores what starts `offset` bytes after `address`."""
-    mode, eight_rows = {128: 1, 64: 2, 32: 3}[tma_tile.width], 8 * tma_tile.width // 16
+    """Names to the tensor cores what starts `offset` bytes after `address`.
+
+    A tile that is not swizzled is one row. They read seven more, each 16 bytes further on than the last.
+    """
+    mode, eight_rows = 0, 1
+    if tma_tile.swizzled:
+        mode, eight_rows = {128: 1, 64: 2, 32: 3}[tma_tile.width], 8 * tma_tile.width // 16
     low = (address >> 4 & 0x3FFF) + (offset // 16 | eight_rows << 16)
     kind, code = (
         ir.FunctionType(ir.IntType(64), [low.value.type]),
@@ -265,6 +281,13 @@ def read_shared(address: Word, count: int) -> list[Word]:
     """1, 2 or 4 words."""
     targets = f".v{count}.b32 {{{', '.join(f'${n}' for n in range(count))}}}" if count > 1 else ".b32 $0"
     return emit(address.builder, f"ld.shared{targets}, [${count}];", address, results=count)
+
+
+def write_shared(address: Word, words: Sequence[Word]) -> None:
+    """1, 2 or 4 words."""
+    names = ", ".join(f"${n + 1}" for n in range(len(words)))
+    operands = f".v{len(words)}.b32 [$0], {{{names}}}" if len(words) > 1 else ".b32 [$0], $1"
+    emit(address.builder, f"st.shared{operands};", address, *words)
 
 
 def transposed(pair: Word) -> Word:

@@ -20,7 +20,7 @@ _BARRIERS_BYTES = 16
 class TmaTile(NamedTuple):
     """What a stage holds of one matrix: boxes that stood side by side, one after another.
 
-    What lies outside the matrix reads as zero. The tensor cores read only swizzled TMA tiles.
+    What lies outside the matrix reads as zero. The tensor cores read swizzled TMA tiles, or a single row.
     """
 
     rows: int

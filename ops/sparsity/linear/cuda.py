@@ -83,7 +83,9 @@ def _plan(
     pointers = (0, *parts[1:]) if kind == "block" else (parts[-1], 0, 0)
     layer = rows, outputs, inputs, max(BAND_BYTES // (tiling.rows * x_pitch), 1), *pointers, weights
     multiply = product_kernel.kernel(kind, dtype, size, tiling).on(index, blocks, *maps.values())
-    quantize = input_kernel.quantize(dtype).on(index, rows, width) if kind == "int8" else None
+    quantize = (
+        input_kernel.quantize(dtype).on(index, rows, width) if kind == "int8" and not tiling.codes else None
+    )
     sizes = *batch, (pitch := outputs + 3 & -4)
     strides = row_major(sizes)
 
@@ -95,9 +97,8 @@ def _plan(
             quantize(source, address, scales := address + rows * x_pitch)
         y = allocate(sizes, strides, dtype)
         given = (0, 0) if bias is None else (bias.data_ptr(), 1)
-        multiply(
-            y.data_ptr(), *given, scales, *layer, tensor_map(index, x_tile, address, rows, x_bytes, x_pitch)
-        )
+        x_map = () if tiling.codes else (tensor_map(index, x_tile, address, rows, x_bytes, x_pitch),)
+        multiply(y.data_ptr(), *given, scales, address, *layer, *x_map)
         return y if pitch == outputs else y[..., :outputs].clone(memory_format=torch.contiguous_format)
 
     return run

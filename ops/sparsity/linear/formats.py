@@ -73,7 +73,7 @@ def validate_loaded(stored: Stored) -> None:
 
 def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
     validate_loaded(stored)
-    if _has_kernel(x.device, *stored[:4]) and x.shape[0]:
+    if has_kernel(x.device, *stored[:4]) and x.shape[0]:
         result: Tensor = _kernels(x.device).linear(x, stored, bias)
         return result
     return FORMATS[stored.kind].linear(x.resolve_neg(), stored, bias)
@@ -81,7 +81,7 @@ def linear(x: Tensor, stored: Stored, bias: Tensor | None) -> Tensor:
 
 def direct_plan(x: Tensor, stored: Stored, bias: Tensor | None) -> Callable[..., Tensor] | None:
     """That of a GPU's kernel, where one takes these arguments as they are."""
-    if _has_kernel(x.device, *stored[:4]) and x.numel() and hasattr(_kernels(x.device), "direct_plan"):
+    if has_kernel(x.device, *stored[:4]) and x.numel() and hasattr(_kernels(x.device), "direct_plan"):
         plan: Callable[..., Tensor] | None = _kernels(x.device).direct_plan(x, stored, bias)
         return plan
     return None
@@ -90,7 +90,7 @@ def direct_plan(x: Tensor, stored: Stored, bias: Tensor | None) -> Callable[...,
 def fallback(stored: Stored) -> str | None:
     """What `linear` does instead of a sparse product, if it does."""
     device = stored.parts[0].device
-    if _has_kernel(device, *stored[:4]):
+    if has_kernel(device, *stored[:4]):
         return None
     instead = FORMATS[stored.kind].fallback(device, stored.dtype)
     if device.type != "cuda":
@@ -119,7 +119,7 @@ def _unmet_need(
 
 
 @functools.cache
-def _has_kernel(*layer: Any) -> bool:
+def has_kernel(*layer: Any) -> bool:
     return not _unmet_need(*layer)
 
 

@@ -2,7 +2,8 @@
 
 It finds the result's transpose, since the tensor cores take the sparse operand on the left. Each group of
 four warps owns a strip of outputs for a tile's rows, and one more warp fetches the stages. Where there are
-few tiles, the blocks of a cluster split a tile's inputs.
+few tiles, the blocks of a cluster split a tile's inputs. An int8 layer's only row is quantised here, while
+the first stages arrive, which saves the host a launch.
 """
 
 import contextlib
@@ -29,10 +30,14 @@ from ops.backend.codegen.staging import Scalar, staged
 from ops.backend.codegen.warp import WARP
 from ops.backend.layout import Definition, Pointer, record
 from ops.backend.runtime.tma_tiles import pool_bytes, stages_that_fit
+from ops.sparsity.linear.input_kernel import quantize_to_shared
 from ops.sparsity.linear.steps import STEPS, ThreadCoords
 from ops.sparsity.linear.tiling import STRIP, Tiling, strip_of, tma_tiles_of
 
 MOST_STAGES = 16
+# compute-sanitizer takes the tensor cores to read eight whole rows from a block's last codes, so these bytes
+# follow them. The last 16 are for `quantize_to_shared`.
+AFTER_CODES = 512
 
 
 class Call(NamedTuple):
@@ -40,6 +45,7 @@ class Call(NamedTuple):
     bias: Pointer
     has_bias: int
     row_scales: Pointer  # for int8
+    x: Pointer  # for a tiling with `codes`
 
 
 class Layer(NamedTuple):
@@ -63,7 +69,11 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
     tma_tiles, side = tma_tiles_of(kind, size, tiling), strip_of(kind, size)
     split, sums_bytes = tiling.split, 4 * tiling.rows * STRIP * tiling.strips * (tiling.split - 1)
     sums_bytes += SplitSums.BARRIER_BYTES * (split > 1)
-    stages = min(stages_that_fit(list(tma_tiles.values()), tiling.resident, sums_bytes), MOST_STAGES)
+    codes_bytes = tiling.codes and tiling.codes + AFTER_CODES
+    fetched = {name: one for name, one in tma_tiles.items() if name != "x" or not tiling.codes}
+    stages = min(
+        stages_that_fit(list(fetched.values()), tiling.resident, sums_bytes + codes_bytes), MOST_STAGES
+    )
     pieces = size // side  # of a block, along each side
 
     def steps_of(layer: Any, strip: Word, rank: Word) -> list[Word]:
@@ -79,14 +89,14 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
             column = Word.of((layer.columns + (step // pieces).long()).integer()) * pieces + step % pieces
             return [(step * side, strip % pieces * 2 * side), (row, column * 2 * side)]
         firsts = {"weights": strip * STRIP, "x": row, "positions": strip}
-        found = [(first, step * tma_tiles[name].row_bytes) for name, first in firsts.items()]
+        found = [(first, step * fetched[name].row_bytes) for name, first in firsts.items() if name in fetched]
         return [*found, (step * tiling.depth // size, strip * 4 * STRIP)] if kind == "int4" else found
 
     @staged
     def work(call: Any, layer: Any, *indices: Scalar) -> None:
         thread, block, blocks = map(Word.of, indices)
         sums, partial = (Sums(thread.builder, name, tiling.rows) for name in ("sum", "partial"))
-        ring = StageRing(thread, list(tma_tiles.values()), stages, 4 * tiling.strips, tiling.cluster)
+        ring = StageRing(thread, list(fetched.values()), stages, 4 * tiling.strips, tiling.cluster)
         parts = SplitSums(thread, ring.end, sums, 4 * WARP * tiling.strips, split) if split > 1 else None
         publish_barriers(thread.builder, tiling.cluster * split)
         # The shuffle tells ptxas that a warp's lanes agree.
@@ -102,11 +112,18 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
                     for step in Word.up_to(*steps_of(layer, strip, rank)):
                         ring.fill(corners(layer, row, strip, step), block % tiling.cluster)
             with multiplying:
+                codes, scale = ring.end + sums_bytes, None
+                if tiling.codes:
+                    wanted = [step * tiling.depth for step in steps_of(layer, block, rank)]
+                    width, spare = Word.of(layer.inputs) + 7 & -8, codes + (codes_bytes - 16)
+                    scale = quantize_to_shared(call.x, dtype, width, wanted, thread, codes, spare)
                 for row, strip in _tiles(layer, tiling, side, block, blocks):
-                    write = _writer(call, layer, kind, tiling.rows, side, coords, row, strip + coords.strip)
+                    corner = row, strip + coords.strip
+                    write = _writer(call, layer, kind, tiling.rows, side, coords, corner, scale)
                     sums.clear()
-                    for _ in Word.up_to(*steps_of(layer, strip, rank)):
-                        stage = dict(zip(tma_tiles, ring.acquire(), strict=True))
+                    for step in Word.up_to(*steps_of(layer, strip, rank)):
+                        stage = dict(zip(fetched, ring.acquire(), strict=True))
+                        stage.setdefault("x", codes + step * tiling.depth)
                         STEPS[kind](dtype, tma_tiles, stage, coords, sums, partial)
                         ring.release(coords.lane)
                     added = "s32" if kind == "int8" else "f32"
@@ -118,11 +135,11 @@ def _product(kind: str, dtype: torch.dtype, size: int, tiling: Tiling) -> Defini
         work((call, layer, cuda.threadIdx.x, cuda.blockIdx.x, cuda.gridDim.x))
 
     records = (
-        record(Call, y=dtype, bias=dtype, row_scales=torch.float32),
+        record(Call, y=dtype, bias=dtype, row_scales=torch.float32, x=dtype),
         record(Layer, output_scales=torch.float32, starts=torch.int64, columns=torch.int64),
     )
-    pool = pool_bytes(list(tma_tiles.values()), stages) + sums_bytes
-    return Definition(body, records, len(tma_tiles), pool, tiling.cluster * split, starts_early=True)
+    pool = pool_bytes(list(fetched.values()), stages) + sums_bytes + codes_bytes
+    return Definition(body, records, len(fetched), pool, tiling.cluster * split, starts_early=True)
 
 
 def _pieces(length: Scalar, size: int) -> Word:
@@ -144,10 +161,20 @@ def _tiles(layer: Any, tiling: Tiling, side: int, block: Word, blocks: Word) -> 
 
 
 def _writer(
-    call: Any, layer: Any, kind: str, height: int, side: int, coords: ThreadCoords, row: Word, strip: Word
+    call: Any,
+    layer: Any,
+    kind: str,
+    height: int,
+    side: int,
+    coords: ThreadCoords,
+    corner: tuple[Word, Word],
+    scale: Word | None,
 ) -> Callable[[Sums], None]:
-    """Starts reading what a tile's results need, and returns the function that writes them."""
-    rows, outputs, lane = Word.of(layer.rows), Word.of(layer.outputs), coords.lane
+    """Starts reading what a tile's results need, and returns the function that writes them.
+
+    `corner` is its first row and its strip. `scale` is that of a row that the block has quantised.
+    """
+    (row, strip), rows, outputs, lane = corner, Word.of(layer.rows), Word.of(layer.outputs), coords.lane
     ours = [strip * side + coords.row + lower for lower in (0, 8)]
     biases = [
         Word.real((call.bias + one.long()).read(1, one.below(outputs) & call.has_bias.nonzero()))
@@ -156,7 +183,7 @@ def _writer(
     if kind == "int8":
         factors = [read_words(layer.output_scales + one.long(), 1, one.below(outputs))[0] for one in ours]
         wanted = [row + lane + first for first in range(0, height, WARP)]
-        scales = [read_words(call.row_scales + one.long(), 1, one.below(rows))[0] for one in wanted]
+        scales = [scale or read_words(call.row_scales + one.long(), 1, one.below(rows))[0] for one in wanted]
 
     def pairs(sums: Sums, first: int) -> Iterator[Word]:
         """For eight rows from `first`, the results of each of the thread's two outputs."""

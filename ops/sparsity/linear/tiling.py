@@ -12,6 +12,8 @@ from ops.backend.runtime.tma_tiles import TmaTile
 STRIP = 64
 _BITS = {"semi": 16, "int8": 8, "int4": 4}
 SPLITS = 1, 2, 4
+# What a block may hold of a row that it quantises. More would leave it too few stages.
+CODES = 1 << 14, 1 << 15
 
 
 class Tile(NamedTuple):
@@ -29,6 +31,9 @@ class Tiling(NamedTuple):
     resident: int  # blocks on a multiprocessor
     cluster: int = 1  # blocks that share the input's rows
     split: int = 1  # blocks that share a tile, and each take a part of its inputs
+    codes: int = (
+        0  # if not 0, each block quantises an int8 layer's only row, which has at most so many inputs
+    )
 
     @property
     def is_small(self) -> bool:
@@ -103,6 +108,8 @@ def tiling_for(
     usable = (one for one in TILINGS[kind] if kind != "int4" or not (size % one.depth and one.depth % size))
     best = min(usable, key=lambda tiling: (tiling[:2] != asked[:2], duration(tiling)))
     best = best._replace(split=split(best))
+    if kind == "int8" and rows == 1 and best.is_small and shape[1] <= max(CODES):
+        return best._replace(rows=8, codes=min(one for one in CODES if one >= shape[1]))
     return best._replace(depth=min(size, STRIP)) if kind == "block" else best
 
 
@@ -129,9 +136,9 @@ def strip_of(kind: str, size: int) -> int:
 
 
 def tma_tiles_of(kind: str, size: int, tiling: Tiling) -> dict[str, TmaTile]:
-    """In the order of the kernel's tensor maps."""
-    rows, strips, depth, _, cluster, _ = tiling
-    x = TmaTile(rows, depth * (1 if kind == "int8" else 2), sharers=cluster)
+    """In the order of the kernel's tensor maps. A block that has its own `codes` does not fetch `x`."""
+    rows, strips, depth, _, cluster, _, codes = tiling
+    x = TmaTile(rows, depth * (1 if kind == "int8" else 2), not codes, cluster)
     of_weight = functools.partial(TmaTile, is_read_once=tiling.is_small)
     if kind == "block":
         return {"weights": of_weight(depth, 2 * STRIP), "x": x}

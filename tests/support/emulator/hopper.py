@@ -142,12 +142,14 @@ class Hopper:
 
     def _operand(self, descriptor, warps, rows, row_bytes):
         fields = self._get(descriptor, "u64", warps)
-        start, stride = (
+        start, leading, stride = (
             16 * (fields >> np.uint64(at) & np.uint64(0x3FFF)).astype(np.int64)[:, None, None]
-            for at in (0, 32)
+            for at in (0, 16, 32)
         )
-        width, row = {1: 128, 2: 64, 3: 32}[int(fields[0]) >> 62], np.arange(rows)[:, None]
-        addresses = _swizzled(start + row // 8 * stride + row % 8 * width + np.arange(row_bytes), width)
+        width, row = {0: 0, 1: 128, 2: 64, 3: 32}[int(fields[0]) >> 62], np.arange(rows)[:, None]
+        byte = np.arange(row_bytes)
+        within = row % 8 * width + byte if width else row % 8 * 16 + byte // 16 * leading + byte % 16
+        addresses = _swizzled(start + row // 8 * stride + within, width)
         assert addresses.max() < self._program.shared_bytes
         return self._shared[addresses + (warps // self._threads * self._program.shared_bytes)[:, None, None]]
 

@@ -103,13 +103,15 @@ class Machine(Hopper):
         stops = set(self._program.labels.values()) | {
             place
             for place, instruction in enumerate(self._program.instructions)
-            if self._sync_width(instruction.words) or "try_wait" in instruction.words
+            if self._sync_width(instruction) or "try_wait" in instruction.words
         }
         with np.errstate(all="ignore"):
             while (place := int(np.where(waiting, DONE, places).min())) < DONE:
                 here, instruction = places == place, self._program.instructions[place]
-                if size := self._sync_width(instruction.words):
+                if size := self._sync_width(instruction):
                     present = here if size == WARP else here | (places == DONE)
+                    if instruction.words[0] == "bar" and len(instruction.operands) > 1:  # the first so many
+                        present |= self._registers["%tid.x"] >= int(instruction.operands[1])
                     ready = here & present.reshape(-1, size).all(1).repeat(size)
                     waiting[here], here = ~ready[here], ready
                 elif "try_wait" in instruction.words:
@@ -123,8 +125,9 @@ class Machine(Hopper):
                         polling[:] = False
         assert not waiting.any(), "some threads never reach a shuffle or a barrier"
 
-    def _sync_width(self, words):
+    def _sync_width(self, instruction):
         """How many threads must reach the instruction together."""
+        words = instruction.words
         if words[0] in ("shfl", "movmatrix") or words[:2] == ("wgmma", "fence"):
             return WARP
         return {"bar": self._threads, "barrier": self._threads * self._program.cluster}.get(words[0])

@@ -27,7 +27,7 @@ def hopper(request, monkeypatch):
     device = torch.device("cuda" if request.param == "cuda" else "cpu")
     if request.param == "emulated":
         emulator.install(monkeypatch)
-        monkeypatch.setattr(formats, "_has_kernel", lambda *layer: True)
+        monkeypatch.setattr(formats, "has_kernel", lambda *layer: True)
         monkeypatch.setattr(formats, "_kernels", lambda device: cuda)
         monkeypatch.setattr(cuda.backend, "multiprocessors", lambda device: 2)
     elif not tma_tiles.is_hopper(device):
@@ -149,6 +149,34 @@ def test_inputs_are_quantised_to_the_same_bits_as_in_torch(dtype, hopper):
     assert_same([signed.to(dtype), scales], list(codes.of_input(x.cpu())))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "split", "dtype"),
+    [
+        (1027, 333, 1, BFLOAT),
+        (8300, 70, 2, HALF),
+        (600, 8, 4, HALF),
+        (16384, 8, 4, HALF),
+        (16390, 8, 1, HALF),
+    ],
+    ids=str,
+)
+def test_one_int8_row_takes_one_launch_and_gives_the_same_bits_as_among_others(
+    inputs, outputs, split, dtype, hopper, monkeypatch
+):
+    monkeypatch.setattr(cuda, "tuned_tile", lambda *layer: Tile(16, 1, split))
+    layer, x = layer_of("int8", inputs, outputs, hopper, dtype), normal(2, inputs, dtype=dtype, device=hopper)
+    x[0, -1], x[1, 3] = 9, torch.nan
+    want = layer(x)
+    monkeypatch.setattr(input_kernel, "quantize", None)
+    assert_same(layer(x[:1]), want[:1])
+    assert layer(x[1:]).isnan().all()
+
+
+def test_a_row_too_long_for_shared_memory_is_quantised_by_a_launch_of_its_own():
+    chosen = [tiling_for("int8", 0, 1, (4096, inputs), 132, Tile()) for inputs in (16384, 32768, 32769)]
+    assert [one.codes for one in chosen] == [16384, 32768, 0]
+
+
 def test_a_nan_or_an_infinity_in_an_int8_input_spoils_its_row_alone(hopper):
     layer, x = layer_of("int8", 64, 8, hopper), normal(3, 64, device=hopper)
     x[0, 5], x[2, 9] = torch.nan, torch.inf
@@ -165,7 +193,7 @@ def test_compiles_without_a_gpu_stays_in_registers_and_overlaps_its_products(kin
 @pytest.mark.parametrize("kind", TILINGS)
 def test_few_rows_get_a_small_tile_and_many_a_large_one(kind):
     chosen = [tiling_for(kind, SIZES[kind], rows, (24576, 8192), 132, Tile()) for rows in (1, 16, 2048)]
-    assert [one.rows for one in chosen] == [8 if kind == "int4" else 16, 16, 256]
+    assert [one.rows for one in chosen] == [8 if kind in ("int4", "int8") else 16, 16, 256]
 
 
 def test_few_tiles_are_split_over_the_multiprocessors_and_a_stage_never_straddles_two_scales():
@@ -200,9 +228,10 @@ def test_gives_the_same_bits_at_every_call_and_on_any_stream(kind):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("kind", TILINGS)
-def test_a_layer_that_starts_early_waits_for_the_one_ahead(kind):
-    layer, x = layer_of(kind, 2048, 2048, "cuda"), normal(3, 2048, device="cuda")
+def test_a_layer_that_starts_early_waits_for_the_one_ahead(kind, rows):
+    layer, x = layer_of(kind, 2048, 2048, "cuda"), normal(rows, 2048, device="cuda")
 
     def chain(between):
         y = x

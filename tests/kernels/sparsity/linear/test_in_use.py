@@ -159,7 +159,7 @@ def test_a_filter_can_take_attentions_output_projection(device):
 def test_the_tensor_cores_are_asked_for_the_same_product(kind, leading, monkeypatch):
     layer, x = converted(model(), kind)[0], normal(*leading, 70)
     want = layer(x)
-    monkeypatch.setattr(formats, "_has_kernel", lambda *layer: False)
+    monkeypatch.setattr(formats, "has_kernel", lambda *layer: False)
     monkeypatch.setattr(cusparselt, "plan", stand_in_plan)
     monkeypatch.setattr(product, "abilities", lambda device: product.Abilities(None, True, True))
     for recording in (False, True):
