@@ -36,6 +36,8 @@ def inputs(case: Any) -> tuple[Tensor, nn.Module]:
     model = transformers.AutoModelForImageClassification.from_config(CONFIGS[shape.model](num_labels=CLASSES))
     for norm in (one for one in model.modules() if isinstance(one, nn.BatchNorm2d)):
         norm.reset_parameters()  # EfficientNet's begin near zero, which leaves nothing of the input
+    if shape.model == "efficientnet_b0":  # torch.compile would loop over the whole of its 1280x1280 window
+        model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
     model.to(case.device, memory_format=memory_format)
     x = torch.randn(shape.batch, 3, shape.side, shape.side).to(case.device, memory_format=memory_format)
     torch.optim.swa_utils.update_bn([x], model)

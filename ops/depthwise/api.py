@@ -70,19 +70,36 @@ def has_channels_last(x: Tensor) -> bool:
 
 def convolve(tensors: Sequence[Any], options: Options) -> Tensor:
     """`tensors` are the input, the weight, the scale and the shift. The last two may be None."""
+    is_eager = not (in_forward_ad() or is_traced(tensors[0]))
     if torch.is_autocast_enabled(device := "cuda" if tensors[0].is_cuda else "cpu"):
-        tensors = autocast(tensors, device)
+        dtype = torch.get_autocast_dtype(device)
+        if is_eager and _can_cast_later(dtype, *tensors):
+            options = Options(*options[:-1], dtype)
+        else:
+            tensors = autocast(tensors, device)
     recorded = torch.is_grad_enabled() and any([one is not None and one.requires_grad for one in tensors])  # noqa: C419
     if recorded and options.activation not in ("", "relu"):  # whose gradient needs the value before it
         return IN_TORCH[options.activation](convolve(tensors, options._replace(activation="")))
+    if is_eager and not recorded:
+        return launches.forward(tensors[0], tensors[1], tensors[2], tensors[3], options)
     # The function has no forward derivative, and says so, where a plain call would drop a tangent.
-    if not in_forward_ad():
-        if is_traced(tensors[0]):
-            checked(*options.tile)
-            return cast(Tensor, torch.ops.opsweep.depthwise_conv2d(*tensors, *options.flat()))
-        if not recorded:
-            return launches.forward(tensors[0], tensors[1], tensors[2], tensors[3], options)
+    if not (is_eager or in_forward_ad()):
+        checked(*options.tile)
+        return cast(Tensor, torch.ops.opsweep.depthwise_conv2d(*tensors, *options.flat()))
+    if options.autocast not in (None, tensors[0].dtype):
+        return cast(
+            Tensor, Convolution.apply(tensors[0].to(options.autocast), *tensors[1:], options, tensors[0])
+        )
     return cast(Tensor, Convolution.apply(*tensors, options))
+
+
+def _can_cast_later(
+    dtype: torch.dtype, x: Tensor, weight: Tensor, scale: Tensor | None, shift: Tensor | None
+) -> bool:
+    """Whether it is a usual layer, whose casts can be part of copies and kernels that it needs anyway."""
+    has_floats = weight.dtype is torch.float32 and (shift is None or shift.dtype is torch.float32)
+    is_usual = has_floats and scale is None and weight.ndim == 4 and weight.layout is torch.strided
+    return is_usual and x.dtype in (dtype, torch.float32) and dtype.itemsize == 2
 
 
 def autocast(tensors: Sequence[Any], device: str) -> list[Any]:

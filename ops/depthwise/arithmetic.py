@@ -88,6 +88,7 @@ class Form(NamedTuple):
     banded: bool = False  # `down` has one tap, and the kernel loops over the filter's rows
     activation: str = ""
     flipped: bool = False
+    wide: str = ""  # as in `Stages`
 
     @property
     def taps(self) -> int:
@@ -111,8 +112,10 @@ def form_of(dtype: torch.dtype, g: Geometry, tile: Tile, activation: str = "") -
     )
 
 
-def records(dtype: torch.dtype, *more: Any) -> list[Any]:
-    pointers = dict.fromkeys(("x", "weight", "scale", "shift", "output"), dtype)
+def records(dtype: torch.dtype, *more: Any, wide: str = "") -> list[Any]:
+    pointers = {
+        name: torch.float32 if name == wide else dtype for name in ("x", "weight", "scale", "shift", "output")
+    }
     return [record(Problem, **pointers), *map(record, (Geometry, *more))]
 
 

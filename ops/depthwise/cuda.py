@@ -40,7 +40,7 @@ from ops.depthwise.geometry import Geometry
 from ops.depthwise.options import Stages, TapSums
 from ops.depthwise.tiling import WIDEST_BYTES, Tile, cuda_fused_tile, cuda_tile, cuda_weight_tile, why_general
 
-CAN_FUSE_GRADIENTS = True
+CAN_FUSE_GRADIENTS = CAN_CAST = True
 THREADS = 128
 BLOCKS_PER_SM = 4
 MOST_TILES = 2**31 - 1
@@ -78,10 +78,11 @@ def launcher(
     """Returns a function of the five addresses of `Problem`."""
     fields, outputs = (batch, *stages.flags(), *g), math.prod(g.output_shape(batch))
     if not why_general(g):
-        kernel, tiles, lanes = _tiled(dtype, g, asked, _aligned(dtype, misalignment), stages.activation)
+        aligned = _aligned(torch.float32 if stages.wide else dtype, misalignment)
+        kernel, tiles, lanes = _tiled(dtype, g, asked, max(aligned, 1), stages.activation, stages.wide)
         if (threads := batch * g.out_channels // lanes * tiles.down * tiles.across) <= MOST_TILES:
             return kernel.on(device.index, -(-threads // THREADS), *fields, *tiles)
-        if g.is_upsampled() or stages.activation not in ("", "relu"):
+        if g.is_upsampled() or stages.wide or stages.activation not in ("", "relu"):
             raise ValueError(f"a result of {outputs:,} elements is too large for one call: split the batch")
     return _general(dtype).on(device.index, -(-outputs // THREADS), *fields)
 
@@ -125,11 +126,11 @@ def _aligned(dtype: torch.dtype, misalignment: int) -> int:
 
 
 def _tiled(
-    dtype: torch.dtype, g: Geometry, asked: Tile, aligned: int, activation: str = ""
+    dtype: torch.dtype, g: Geometry, asked: Tile, aligned: int, activation: str = "", wide: str = ""
 ) -> tuple[backend.Kernel, Tiles, int]:
     """The kernel, its tiles, and a thread's channels. The inputs are aligned to `aligned` elements."""
     tile = asked.replacing(cuda_tile(g, dtype)).upsampled(g)
-    form, looped = form_of(dtype, g, tile, activation), tile.rows > tile.unroll
+    form, looped = form_of(dtype, g, tile, activation)._replace(wide=wide), tile.rows > tile.unroll
     tiles = tiles_of(g, tile.rows, tile.cols)
     if g.channels_last:
         lanes = nhwc.lanes_of(g, min(tile.channels, math.gcd(g.out_channels, aligned)))
@@ -224,7 +225,7 @@ def _nhwc(form: Form, looped: bool, lanes: nhwc.Lanes) -> Definition:
         if image < task.batch:
             tile((task, g, tiles, image, vector * count, down * tiles.rows, across * cols))
 
-    return Definition(body, records(form.dtype, Tiles))
+    return Definition(body, records(form.dtype, Tiles, wide=form.wide))
 
 
 @backend.kernel(THREADS, BLOCKS_PER_SM)

@@ -12,12 +12,19 @@ from ops.depthwise.options import Options
 
 
 class Convolution(torch.autograd.Function):
-    """Its activation is a ReLU, or none."""
+    """Its activation is a ReLU, or none.
+
+    The float32 tensor that the input was cast from may follow the options. The first derivative then goes
+    straight to that, and only the smaller cast is saved.
+    """
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        result = launches.forward(*inputs)
-        save(ctx, inputs, result)
+        x, weight, scale, shift, options = inputs[:5]
+        if options.autocast:  # torch saves the cast too, so the parameter may change before the backward pass
+            ctx.uncast, weight = weight, launches.cast_filters(weight, options)
+        result = launches.forward(x, weight, scale, shift, options)
+        save(ctx, (x, weight, scale, shift, options), result)
         return result
 
     @staticmethod
@@ -29,14 +36,17 @@ class Convolution(torch.autograd.Function):
             gradient = torch.ops.aten.threshold_backward(gradient, result, 0)
         wanted, others = needed[:4], [None] * (len(needed) - 4)
         if torch.is_grad_enabled() or not has_storage(gradient):  # a second derivative, or `vmap`
-            found = torch_form.gradients(gradient, *tensors, wanted, options)  # type: ignore[call-arg]
-            return *found, *others
+            x, weight, scale = tensors
+            weight = ctx.uncast.to(x.dtype) if options.autocast else weight
+            return *torch_form.gradients(gradient, x, weight, scale, wanted, options), *others
+        is_wide = bool(options.autocast) and len(needed) > 5
         if is_traced(gradient):
             given = torch.ops.opsweep.depthwise_conv2d_backward(gradient, *tensors, wanted, *options.flat())
         else:
-            given = launches.backward(gradient, *tensors, wanted, options)  # type: ignore[call-arg]
+            given = launches.backward(gradient, *tensors, wanted, options, is_wide)  # type: ignore[call-arg]
         each = iter(given)
-        return *[next(each) if is_wanted else None for is_wanted in wanted], *others
+        of_x, *of_parameters = (next(each) if is_wanted else None for is_wanted in wanted)
+        return (None, *of_parameters, None, of_x) if is_wide else (of_x, *of_parameters, *others)
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

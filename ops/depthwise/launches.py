@@ -30,9 +30,19 @@ def backward(
     scale: Tensor | None,
     needed: Sequence[bool],
     options: Options,
+    may_be_wide: bool = False,
 ) -> list[Tensor]:
-    """The `needed` gradients of `x`, `weight`, `scale` and the shift. `gradient` is before any activation."""
-    return _backward(_given(gradient, x, weight, scale), (tuple(needed), options))
+    """The `needed` gradients of `x`, `weight`, `scale` and the shift. `gradient` is before any activation.
+
+    That of `x` is float32 if it `may_be_wide` and a kernel can write it so.
+    """
+    return _backward(_given(gradient, x, weight, scale), (tuple(needed), options, may_be_wide))
+
+
+def cast_filters(weight: Tensor, options: Options) -> Tensor:
+    """In autocast's dtype, and with the strides that spare both passes a copy."""
+    order = (2, 3, 0, 1) if options.channels_last else (0, 1, 2, 3)
+    return _dense(weight.permute(order), cast(torch.dtype, options.autocast)).permute(order)
 
 
 def checked_geometry(
@@ -53,27 +63,33 @@ def _given(*tensors: Tensor | None) -> tuple[Tensor, ...]:
 def _plan_forward(
     tensors: tuple[Tensor, ...], scaled: bool, shifted: bool, options: Options
 ) -> CallPlan[Tensor]:
-    x, weight = tensors[:2]
+    is_wide, dtype = options.autocast not in (None, tensors[0].dtype), options.autocast or tensors[0].dtype
+    x, weight, *_ = tensors = tuple(one.to(dtype) for one in tensors) if options.autocast else tensors
     g = checked_geometry(x, weight, tensors[2] if scaled else None, tensors[-1] if shifted else None, options)
     is_fused = options.activation in ("", "relu") or not (x.dtype == torch.float64 or why_general(g))
-    stages = Stages(scaled, shifted, options.activation if is_fused else "")
+    is_wide = is_wide and _can_cast(g, x.device)
+    stages = Stages(scaled, shifted, options.activation if is_fused else "", "x" * is_wide)
+    of_input = torch.float32 if is_wide else dtype
     convolve = _convolution(x, g, stages, options, _tile(x, g, options, "forward"))
     memory_format, permuted = options.memory_format(), options.channels_last
 
     def run(x: Tensor, weight: Tensor, *columns: Tensor) -> Tensor:
-        filters = weight.permute(2, 3, 0, 1) if permuted else weight
-        result = convolve(x.contiguous(memory_format=memory_format), filters.contiguous(), *columns)
+        filters = _dense(weight.permute(2, 3, 0, 1) if permuted else weight, dtype)
+        result = convolve(
+            _dense(x, of_input, memory_format), filters, *[_dense(one, dtype) for one in columns]
+        )
         return result if is_fused else IN_TORCH[options.activation](result)
 
     return run
 
 
 def _plan_backward(
-    tensors: tuple[Tensor, ...], needed: tuple[bool, ...], options: Options
+    tensors: tuple[Tensor, ...], needed: tuple[bool, ...], options: Options, may_be_wide: bool
 ) -> CallPlan[list[Tensor]]:
     (_, x, weight), scaled = tensors[:3], len(tensors) > 3
     g, memory_format, permuted = options.geometry(x, weight), options.memory_format(), options.channels_last
-    of_input = _convolution(x, g.transposed(), Stages(scaled), options, _tile(x, g, options, "input"))
+    stages = Stages(scaled, wide="output" * (may_be_wide and _can_cast(g, x.device)))
+    of_input = _convolution(x, g.transposed(), stages, options, _tile(x, g, options, "input"))
     is_fused = needed[0] and any(needed[1:]) and not scaled and fuses_gradients(g, x.dtype)
     is_fused = is_fused and getattr(kernels_for("ops.depthwise", x.device), "CAN_FUSE_GRADIENTS", False)
     of_parameters = _parameter_gradients(x, weight, g, scaled, is_fused, options) if any(needed[1:]) else None
@@ -95,7 +111,7 @@ def _plan_backward(
             found = (
                 torch.empty_like(x, memory_format=memory_format)
                 if is_fused
-                else of_input(gradient, filters, *scale)
+                else of_input(gradient, filters, *map(Tensor.contiguous, scale))
             )
             fused = [filters.data_ptr(), found.data_ptr()] if is_fused else []
             if g.multiplier > 1:
@@ -119,8 +135,9 @@ def _parameter_gradients(
     dtype, device, tile = x.dtype, x.device, _tile(x, g, options, "both" if is_fused else "weight")
     kernels, empty = kernels_for("ops.depthwise", device), allocator(device)
     axis, memory_format = _channel_axis(options), options.memory_format()
-    wanted = TapSums(torch.promote_types(dtype, torch.float32) if scaled else dtype, axis == 3, is_fused)
-    size, usual = tuple(weight.shape), torch.empty_like(weight)
+    is_narrow = not (scaled or options.autocast)
+    wanted = TapSums(dtype if is_narrow else torch.promote_types(dtype, torch.float32), axis == 3, is_fused)
+    size, usual = tuple(weight.shape), torch.empty_like(weight.contiguous() if options.autocast else weight)
     is_contiguous = usual.is_contiguous()
     strides = (usual if is_contiguous else usual.contiguous()).stride()
     taps, by_channel = ((0, 1), weight.shape[2:]) if wanted.taps_first else ((2, 3), (*size[:2], 1, 1))
@@ -150,6 +167,23 @@ def _parameter_gradients(
     return run
 
 
+def _dense(
+    tensor: Tensor, dtype: torch.dtype, order: torch.memory_format = torch.contiguous_format
+) -> Tensor:
+    """With at most one copy."""
+    return (
+        tensor.contiguous(memory_format=order)
+        if tensor.dtype is dtype
+        else tensor.to(dtype, memory_format=order)
+    )
+
+
+def _can_cast(g: Geometry, device: torch.device) -> bool:
+    """Whether the kernel can read, or write, a float32 tensor in place of one of autocast's dtype."""
+    is_tiled = bool(g.channels_last) and not why_general(g)
+    return is_tiled and getattr(kernels_for("ops.depthwise", device), "CAN_CAST", False)
+
+
 def _channel_axis(options: Options) -> int:
     return 3 if is_channels_last(options.layout) else 1
 
@@ -165,13 +199,14 @@ def _tile(like: Tensor, g: Geometry, options: Options, role: str) -> Callable[[i
 def _convolution(
     like: Tensor, g: Geometry, stages: Stages, options: Options, tile: Callable[[int], Tile]
 ) -> Callable[..., Tensor]:
-    """A function of an input and filters that are dense in the kernels' order, and of any scale and shift."""
+    """A function of an input, filters, and any scale and shift, all dense in the kernels' order."""
     dtype, device = like.dtype, like.device
     kernels, empty, (_, *image) = kernels_for("ops.depthwise", device), allocator(device), g.output_shape(1)
     strides = list(row_major((1, *image)))
     if options.channels_last:
         image, strides = [image[2], *image[:2]], [strides[0], 1, *strides[1:3]]
     steps, has_elements = tuple(strides), all(image)
+    of_result = torch.float32 if stages.wide == "output" else dtype
 
     @functools.lru_cache(MOST_BATCHES)
     def launcher(batch: int, misalignment: int) -> Any:
@@ -179,11 +214,11 @@ def _convolution(
 
     def run(x: Tensor, weight: Tensor, first: Tensor | None = None, second: Tensor | None = None) -> Tensor:
         batch = x.shape[0]
-        result = empty((batch, *image), steps, dtype)
+        result = empty((batch, *image), steps, of_result)
         if batch and has_elements:
             source, filters = x.data_ptr(), weight.data_ptr()
-            scale = 0 if first is None else (first := first.contiguous()).data_ptr()
-            shift = scale if second is None else (second := second.contiguous()).data_ptr()
+            scale = 0 if first is None else first.data_ptr()
+            shift = scale if second is None else second.data_ptr()
             launch = launcher(batch, (source | filters | scale | shift) % 16)
             launch(source, filters, scale, shift, result.data_ptr())
         return result

@@ -121,7 +121,8 @@ def tile_writer(
 
         def rows_from(band: Integer) -> Rows:
             lowered = top + band * form.down.dilation
-            return inputs.rows(image, lowered, lanes.sources or lanes.outputs, lanes.outputs, shifted)
+            rows = inputs.rows(image, lowered, lanes.sources or lanes.outputs, lanes.outputs, shifted)
+            return _rounded(rows, task.weight) if form.wide == "x" else rows
 
         zero, bands = task.x.zeros(lanes.outputs), g.filter_height.short()
         chosen = weights_from if form.banded else lambda band: weights
@@ -129,6 +130,14 @@ def tile_writer(
         results.write(image, row, ((i, map(finish, sums)) for i, sums in found), offset)
 
     return write_tile, weights
+
+
+def _rounded(rows: Rows, like: Memory) -> Rows:
+    def row_at(r: int) -> Callable[[int], Reals]:
+        row = rows(r)
+        return lambda c: like.rounded(row(c))
+
+    return row_at
 
 
 def weight_operands(

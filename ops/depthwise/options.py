@@ -10,11 +10,12 @@ from ops.depthwise.geometry import Geometry, Padding, Pair, geometry_of, is_chan
 
 
 class Stages(NamedTuple):
-    """What follows the convolution."""
+    """What the kernel does besides the convolution."""
 
     scaled: bool = False
     shifted: bool = False
     activation: str = ""
+    wide: str = ""  # "x" or "output": under autocast, the one that is float32, which saves a cast's pass
 
     def flags(self) -> tuple[bool, bool, bool]:
         """The last three fields of `Problem`."""
@@ -39,6 +40,7 @@ class Options(NamedTuple):
     channels_last: bool  # the axes are NCHW's, in torch's memory format of that name
     activation: str
     tile: tuple[int | None, ...]
+    autocast: torch.dtype | None = None  # what the float32 tensors are yet to be cast to
 
     def geometry(self, x: Tensor, weight: Tensor) -> Geometry:
         """That of the tensors' memory."""
@@ -67,4 +69,4 @@ class Options(NamedTuple):
         stride, rule, pads, dilation, *others, tile = flat
         padding = constants(pads) if rule is None else rule
         asked = tuple(one or None for one in constants(tile))
-        return Options._make([constants(stride), padding, constants(dilation), *others, asked])
+        return Options._make([constants(stride), padding, constants(dilation), *others, asked, None])

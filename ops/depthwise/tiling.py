@@ -138,6 +138,8 @@ def cuda_tile(g: Geometry, dtype: torch.dtype) -> Tile:
         cols = _cuda_cols(g, dtype) if is_banded(g) or not g.channels_last else 4 // min(g.stride_across, 2)
         channels = 2 if dtype.itemsize == 2 else 1
         rows = 1 if _is_wide(g) else rows
+        if g.is_upsampled() and g.out_width % 2 and not (g.channels_last or is_banded(g)):
+            rows, cols = 4, 2  # each element is a write of its own, so neighbouring threads' must adjoin
     return Tile(rows, cols, channels, unroll=rows)
 
 

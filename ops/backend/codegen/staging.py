@@ -350,6 +350,12 @@ class Memory:
                 builder.bitcast(raw, address.type.pointee), address, align=self.stored.bitwidth // 8
             )
 
+    def rounded(self, values: Reals) -> Reals:
+        """On CUDA alone: what `read` would give after `write`."""
+        builder, count = self.builder, len(values.parts)
+        raw = encoded_quickly(self.context, builder, self.stored, joined(builder, values.parts))
+        return Reals(builder, lanes_of(builder, decoded(self.context, builder, self.stored, raw, count)))
+
     def integer(self) -> Scalar:
         """Reads one element of a pointer to int64."""
         return Scalar(self.builder, self.builder.load(self.address))

@@ -57,6 +57,51 @@ def test_gradients_are_the_references(layout, taps, multiplier, placement, wante
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [HALF, BFLOAT], ids=str)
+@pytest.mark.parametrize(
+    ("form", "taps", "multiplier", "stride"),
+    [("NCHW", 3, 1, 2), ("NHWC", 3, 1, 1), ("channels_last", 5, 1, 1), ("channels_last", 3, 2, 2)],
+)
+def test_autocast_gives_the_casts_result_and_gradients_that_are_rounded_no_more(
+    form, taps, multiplier, stride, dtype, place
+):
+    named = arguments(
+        form.replace("channels_last", "NCHW"), (2, 6, 9, 7), (taps, taps), multiplier, device=place
+    )
+    named |= {"scale": None, "stride": stride}
+    if form == "channels_last":
+        named["x"] = named["x"].contiguous(memory_format=torch.channels_last)
+    wanted = ["x", "weight", "shift"]
+    cast = named | {name: named[name].to(dtype) for name in wanted}
+    under_autocast = torch.autocast(named["x"].device.type, dtype)(depthwise_conv2d)
+    assert_same(under_autocast(**named), depthwise_conv2d(**cast))
+    for twice in (False, True):
+        got, want = (
+            gradients(under_autocast, named, wanted, twice),
+            gradients(depthwise_conv2d, cast, wanted, twice),
+        )
+        for ours, rounded in zip(got, want, strict=True):
+            assert ours.dtype == FLOAT
+            slack = 2 * torch.finfo(dtype).eps * float(rounded.abs().max()) * (twice or multiplier > 1)
+            torch.testing.assert_close(ours.to(dtype), rounded, rtol=0, atol=slack)
+
+
+def test_under_autocast_a_weight_may_change_before_the_backward_pass_and_no_float_input_is_saved(device):
+    x, weight = (
+        normal(*size, dtype=FLOAT, device=device).requires_grad_() for size in ((2, 6, 9, 7), (6, 1, 3, 3))
+    )
+    saved = []
+    with torch.autocast(device.type, BFLOAT):
+        [want] = torch.autograd.grad(depthwise_conv2d(x, weight).sum(), x)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda one: saved.append(one.dtype) or one, lambda one: one
+        ):
+            y = depthwise_conv2d(x, weight)
+    weight.detach().zero_()
+    assert saved == [BFLOAT, BFLOAT]
+    assert_same(torch.autograd.grad(y.sum(), x)[0], want)
+
+
 def assert_both_passes_only_round(named):
     """Each gradient, against float64: its own rounding, and float32's of the terms that it adds."""
     named = named | {"relu": False}
