@@ -87,6 +87,17 @@ def apply(x: Tensor, masks: Tensor, output: Tensor, factors: tuple[float, float]
         _apply_any(x.dtype).on(x.device.index, -(-x.numel() // THREADS))(*fields)
 
 
+def add_masked(x: Tensor, masks: Tensor, total: Tensor) -> bool:
+    """Adds what `x` keeps to `total`, unless the two are unlike or not in words."""
+    if (
+        can := (x.shape, x.dtype, x.device) == (total.shape, total.dtype, total.device)
+        and _has_words(x)
+        and _has_words(total)
+    ):
+        _launch(_add_masked(x.dtype), x, *grid_of(masks, x), *view_of(x), *view_of(total))
+    return can
+
+
 def expand(plain: Tensor, output: Tensor) -> None:
     groups = len(output) * -(-output.shape[1] // 4)
     fields = 0, *output.shape, *forms_of(plain, None), *view_of(output)
@@ -178,6 +189,27 @@ def _apply(dtype: torch.dtype, column_major_x: bool, column_major_output: bool, 
             work((grid, x, output, place, _mask_words(grid, place), pruned, kept))
 
     return Definition(body, records(dtype, Grid, View, View, Factors))
+
+
+@backend.kernel(THREADS, BLOCKS_PER_SM)
+def _add_masked(dtype: torch.dtype) -> Definition:
+    name, ones = ("f16x2", 0x3C003C00) if dtype == torch.float16 else ("bf16x2", 0x3F803F80)
+
+    @staged
+    def work(grid: Any, x: Any, total: Any, place: Any, words: Memory) -> None:
+        """It writes only what it has read itself."""
+        masks, whole, before = read_words(words, 2), _read(grid, x, place), _read(grid, total, place)
+        rows = zip(blocks.masked(whole, masks), before, _lines(grid, total, place), strict=True)
+        for kept, earlier, (line, inside) in rows:
+            sums = [a.ptx(f"fma.rn.{name}", ones, b) for a, b in zip(kept, earlier, strict=True)]
+            write_words(line, sums, inside)
+
+    def body(grid: Grid, x: View, total: View) -> None:
+        place = _place(grid, False)
+        if place.row < grid.rows:
+            work((grid, x, total, place, _mask_words(grid, place)))
+
+    return Definition(body, records(dtype, Grid, View, View))
 
 
 def _lines(grid: Any, view: Any, place: Any) -> list[tuple[Memory, Scalar]]:

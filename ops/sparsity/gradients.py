@@ -44,8 +44,12 @@ class Sparsify(torch.autograd.Function):
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of = _recorded_gradient if torch.is_grad_enabled() else _gradient
-        return of(gradient, ctx.pattern, ctx.how, *ctx.saved_tensors), None, None, None
+        return passed_back(gradient, ctx.pattern, ctx.how, *ctx.saved_tensors), None, None, None
+
+
+def passed_back(gradient: Tensor, pattern: Pattern, how: Backward, x: Tensor | None = None) -> Tensor:
+    """The gradient of what was sparsified. `x` is that tensor, if GELU followed."""
+    return (_recorded_gradient if torch.is_grad_enabled() else _gradient)(gradient, pattern, how, x)
 
 
 def accepts_sparse_gradient(node: Any) -> bool:

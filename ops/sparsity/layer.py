@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ops.backend.runtime.checks import one_of
 from ops.backend.runtime.graphs import is_traced
 from ops.backend.runtime.torch_private import version_of
-from ops.sparsity import api, matrix
+from ops.sparsity import api, matrix, row_major
 from ops.sparsity.gradients import MODES
 from ops.sparsity.layout import ALGORITHMS
 from ops.sparsity.linear import walk
@@ -74,12 +74,10 @@ class Sparse24Linear(nn.Linear):
         dtype = torch.get_autocast_dtype(kind) if is_cast else weight.dtype
         # A graph must pack the weight each time that it runs.
         if is_traced(weight) or not self._can_keep(weight):
-            sparse: Tensor = api.sparsify24(weight.to(dtype), BY_MAGNITUDE, self.gradient)
-        else:
-            sparse = api.recorded(
-                weight, functools.partial(self._pack, weight, dtype), None, MODES[self.gradient]
+            return functional.linear(
+                input, api.sparsify24(weight.to(dtype), BY_MAGNITUDE, self.gradient), self.bias
             )
-        return functional.linear(input, sparse, self.bias)
+        return row_major.linear(input, weight, self._pack(weight, dtype), self.bias, MODES[self.gradient])
 
     def train(self, mode: bool = True) -> Self:
         self._packed = None
@@ -95,7 +93,7 @@ class Sparse24Linear(nn.Linear):
         is_plain = type(weight) is nn.Parameter and weight.dtype in matrix.DTYPES
         return is_plain and not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
 
-    def _pack(self, weight: Tensor, dtype: torch.dtype, _: Tensor) -> Matrix:
+    def _pack(self, weight: Tensor, dtype: torch.dtype) -> Matrix:
         """A write through `.data` leaves no mark, so the weight is also compared with a copy.
 
         That would make the host wait for a GPU. So there, once an optimizer is at work, the packed weight

@@ -142,6 +142,15 @@ def _any_backward_node() -> Any:
 current_autograd_node: Callable[[], Any] = _find("torch:_C._current_autograd_node") or _any_backward_node
 
 
+def only_accumulates(node: Any, leaf: Tensor) -> bool:
+    """Whether this backward pass will add what `node` gets to `leaf.grad`, unseen by hooks and callers."""
+    try:
+        is_added = leaf.grad is not None and not leaf._backward_hooks
+        return is_added and bool(torch._C._will_engine_execute_node(node))
+    except (AttributeError, RuntimeError):  # the second is for `autograd.grad`
+        return False
+
+
 def gradient_shape(node: Any, slot: int) -> Sequence[int] | None:
     """Of a gradient that autograd's `node` takes, where that is known."""
     return node._input_metadata[slot].shape if hasattr(node, "_input_metadata") else None

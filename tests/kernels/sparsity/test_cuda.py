@@ -19,6 +19,7 @@ KERNELS = [
     cuda._compress(BFLOAT, GREEDY, 2, "gelu"),
     cuda._compress(HALF, None, 1, "gelu_backward"),
     cuda._apply(HALF, True, False, False),
+    cuda._add_masked(BFLOAT),
     cuda._choose(FLOAT, GREEDY),
     cuda._expand(),
 ]

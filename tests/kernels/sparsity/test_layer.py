@@ -7,12 +7,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from ops.backend.runtime import tma_tiles
 from ops.sparsity import (
     SemiSparseWeightConfig,
     Sparse24Linear,
     Sparse24Tensor,
     matrix,
     reference,
+    row_major,
     sparsify24,
     sparsify24_like,
     sparsify24_ste,
@@ -21,9 +23,10 @@ from ops.sparsity import (
     unswap_sparse24_,
 )
 from ops.sparsity.layer import BY_MAGNITUDE
+from ops.sparsity.linear import formats
 from tests.kernels.compile.support import assert_compiles
-from tests.kernels.embeddings.support import normal
-from tests.kernels.sparsity.support import FLOAT, HALF, assert_near
+from tests.kernels.embeddings.support import assert_same, normal
+from tests.kernels.sparsity.support import BFLOAT, FLOAT, HALF, assert_near
 
 each_dtype = pytest.mark.parametrize("dtype", [HALF, FLOAT], ids=str)
 
@@ -52,6 +55,82 @@ def test_it_is_the_layer_with_its_largest_weights_at_any_rank(leading, dtype, de
     ]
     for got, want in zip(*outcomes, strict=True):
         assert_near(got, want)
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hopper(request, monkeypatch):
+    pytest.importorskip("numba_cuda")
+    from ops.sparsity.linear import cuda
+
+    if request.param == "emulated":
+        request.getfixturevalue("launched")
+        monkeypatch.setattr(row_major, "_has_kernel", lambda weight: True)
+        monkeypatch.setattr(formats, "_kernels", lambda device: cuda)
+    elif not tma_tiles.is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+    yield torch.device("cuda" if request.param == "cuda" else "cpu")
+    cuda._plan.cache_clear()
+    tma_tiles.tensor_map.cache_clear()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_on_hopper_both_passes_are_row_major_and_have_second_derivatives(autocast, hopper):
+    dtype = FLOAT if autocast else HALF
+    layer = Sparse24Linear(70, 26, device=hopper, dtype=dtype)
+    layer.weight.data = layer.weight.half().to(dtype)
+    x = normal(2, 5, 70, dtype=dtype, device=hopper).requires_grad_()
+    upstream, leaves = normal(2, 5, 26, device=hopper, seed=1), (x, *layer.parameters())
+    with torch.autocast(hopper.type, HALF, autocast):
+        ours = layer(x).relu_()
+    assert ours.dtype == HALF
+    outcomes = []
+    for y in (ours, expected_of(layer, x) * (ours > 0)):
+        usual = torch.autograd.grad(y, leaves, upstream.to(y.dtype), retain_graph=True)
+        first = torch.autograd.grad(y, leaves, upstream.to(y.dtype), create_graph=True)
+        outcomes.append((y, *usual, *first, *torch.autograd.grad(first[0].square().sum(), layer.weight)))
+    assert all(one.is_contiguous() for one in outcomes[0][:4])
+    for got, want in zip(*outcomes, strict=True):
+        assert_near(got.half(), want)
+    with pytest.raises((ValueError, RuntimeError), match="cannot be multiplied"):
+        layer(x[..., :64])
+
+
+@pytest.mark.parametrize(("dtype", "inputs"), [(HALF, 72), (BFLOAT, 136), (HALF, 70)], ids=str)
+def test_micro_batches_add_up_to_the_same_bits_as_masking_and_then_adding(dtype, inputs, hopper, monkeypatch):
+    layer, maskings, masked = Sparse24Linear(inputs, 134, device=hopper, dtype=dtype), [], matrix.masked
+    batches = normal(3, 5, inputs, dtype=dtype, device=hopper)
+    first, *others = (torch.autograd.grad(layer(x).square().sum(), layer.weight)[0] for x in batches)
+    monkeypatch.setattr(matrix, "masked", lambda *args: maskings.append(1) or masked(*args))
+    for x in batches:
+        layer(x).square().sum().backward()
+    assert_same(layer.weight.grad, sum(others, first))
+    assert len(maskings) == (3 if inputs % 8 else 1)
+
+
+def test_whoever_else_sees_a_gradient_sees_it_masked(hopper):
+    layer, x, seen = Sparse24Linear(64, 8, device=hopper, dtype=HALF), normal(5, 64, device=hopper), []
+    layer(x).sum().backward()
+    once = layer.weight.grad.clone()
+    layer.weight.register_post_accumulate_grad_hook(lambda weight: seen.append(weight.grad.clone()))
+    layer(x).sum().backward()
+    (layer(x) + layer(x)).sum().backward()
+    seen += torch.autograd.grad(layer(x).sum(), layer.weight)
+    layer.weight.register_hook(seen.append)
+    layer(x).sum().backward()
+    assert {type(one) for one in seen} == {torch.Tensor}
+    assert_same(seen[:4], [2 * once, 4 * once, once, once])
+
+
+def test_a_sparse_gradient_and_a_sparse_input_reach_the_layer(hopper):
+    first, second = (Sparse24Linear(64, 64, device=hopper, dtype=HALF) for _ in range(2))
+    x = normal(8, 64, device=hopper).requires_grad_()
+    hidden = sparsify24(first(x))
+    dense = expected_of(first, x) * (hidden.to_dense() != 0)
+    got, want = (
+        torch.autograd.grad(y.sum(), (x, first.weight)) for y in (second(hidden), expected_of(second, dense))
+    )
+    for pair in zip(got, want, strict=True):
+        assert_near(*pair)
 
 
 def test_micro_batches_share_one_packed_weight(packings, device):
