@@ -1,5 +1,6 @@
 """CUDA kernels: a thread for each logit of a small problem, and resident blocks that stream a large one."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,9 @@ import torch
 from numba import cuda, float64, int32, int64, uint32
 
 from ops.backend import cuda as backend
+from ops.backend.codegen.hopper import let_the_next_kernel_start, wait_for_the_kernel_ahead
 from ops.backend.codegen.memory import advance, local_array
+from ops.backend.codegen.staging import staged
 from ops.backend.codegen.warp import (
     WARP,
     capped_scan,
@@ -18,6 +21,8 @@ from ops.backend.codegen.warp import (
     thread_index,
 )
 from ops.backend.layout import Definition, Pointer, helper, record
+from ops.backend.runtime.plans import allocator
+from ops.backend.runtime.tma_tiles import is_hopper
 from ops.calibration.arithmetic import (
     Form,
     Problem,
@@ -44,7 +49,10 @@ SUM_UNROLL = 8
 PLAIN_THREADS = 1024
 # Larger blocks leave the segmented kernels too few registers, and they spill.
 STREAM_THREADS = 384
+STREAM_WARPS = STREAM_THREADS // WARP
 STREAM_BLOCKS_PER_SM = 2
+# The first pass has room for the blocks that make the tables too.
+PREPARE_BLOCKS_PER_SM = 3
 # Rows of 32 logits that a warp has in flight.
 ROWS = 4
 STEP = ROWS * WARP
@@ -66,6 +74,7 @@ class Scratch(NamedTuple):
     num_rates: int  # 0 where logits read the tables themselves
     cells: int
     span: int  # the logits that each warp owns
+    table_blocks: int  # those that make the rates and the guide
 
 
 _SCRATCH = record(
@@ -73,33 +82,48 @@ _SCRATCH = record(
 )
 
 
+# On Hopper the two passes `overlap`: the second is launched while the first runs.
+_let_the_stream_start = staged(lambda thread: let_the_next_kernel_start(thread.builder))
+_wait_for_the_first_pass = staged(lambda thread: wait_for_the_kernel_ahead(thread.builder))
+
+
 def launcher(form: Form, device: torch.device, settings: Settings, count: int) -> Callable[..., None]:
     """Returns a function of the fields of `Problem` up to `num_values`."""
     gpu, num_bins = device.index, settings[1]
     if form[0] != "plain" and count > MOST_DIRECT_SEGMENTED:
-        return lambda *fields: _launch_segmented(form, device, Problem._make((*fields, count, *settings)))
+        return _segmented_launcher(form, device, settings, count)
     if form[0] == "plain" and count > MOST_DIRECT_PLAIN and num_bins <= SHARED_RATES:
         return _stream_plain(form[1]).on(gpu, backend.multiprocessors(gpu), count, *settings)
     return _direct(*form).on(gpu, -(-count // DIRECT_THREADS), count, *settings)
 
 
-def _launch_segmented(form: Form, device: torch.device, task: Problem) -> None:
-    count, entries = task.logits, (task.num_segments + 1) * task.num_bins
-    warps_per_block = STREAM_THREADS // WARP
-    resident_warps = backend.multiprocessors(device.index) * STREAM_BLOCKS_PER_SM * warps_per_block
-    span = -(-count // (resident_warps * STEP)) * STEP
-    blocks = -(-count // (span * warps_per_block))
+def _segmented_launcher(
+    form: Form, device: torch.device, settings: Settings, count: int
+) -> Callable[..., None]:
+    (num_segments, num_bins, *_), gpu = settings, device.index
+    entries, multiprocessors = (num_segments + 1) * num_bins, backend.multiprocessors(gpu)
+    span = -(-count // (multiprocessors * STREAM_BLOCKS_PER_SM * STREAM_WARPS * STEP)) * STEP
+    blocks = -(-count // (span * STREAM_WARPS))
     num_rates = entries if entries <= count else 0
-    cells = min(CELLS_PER_BIN * task.num_bins, count, MOST_CELLS) if form[0] == "generic" else 0
+    cells = min(CELLS_PER_BIN * num_bins, count, MOST_CELLS) if form[0] == "generic" else 0
 
     guide = 8 * num_rates
     totals = guide + 4 * (cells + 1)
-    short_lengths = -(-(totals + 4 * blocks * warps_per_block) // 128) * 128
-    memory = torch.empty(short_lengths + count, dtype=torch.uint8, device=device)
-    base = memory.data_ptr()
-    scratch = Scratch(base, base + guide, base + totals, base + short_lengths, num_rates, cells, span)
-    _prepare(form[2]).on(device.index, blocks)(*task, *scratch)
-    _stream_segmented(*form).on(device.index, blocks)(*task, *scratch)
+    short_lengths = -(-(totals + 4 * blocks * STREAM_WARPS) // 128) * 128
+    size, empty, overlap = (short_lengths + count,), allocator(device), is_hopper(device)
+    resident = multiprocessors * PREPARE_BLOCKS_PER_SM
+    sizes = num_rates, cells, span, resident - blocks
+    prepare = _prepare(form[2], overlap).on(gpu, resident, *sizes)
+    stream = _stream_segmented(*form, overlap).on(gpu, blocks, *sizes)
+
+    def launch(*given: int) -> None:
+        memory = empty(size, (1,), torch.uint8)
+        base = memory.data_ptr()
+        fields = *given, count, *settings, base, base + guide, base + totals, base + short_lengths
+        prepare(*fields)
+        stream(*fields)
+
+    return launch
 
 
 @backend.kernel(DIRECT_THREADS)
@@ -185,16 +209,22 @@ def _stream_plain(dtype: torch.dtype) -> Definition:
     return Definition(body, [problem_type(dtype, torch.int64, torch.int64)])
 
 
-@backend.kernel(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
-def _prepare(lengths: torch.dtype) -> Definition:
+@backend.kernel(STREAM_THREADS, PREPARE_BLOCKS_PER_SM)
+def _prepare(lengths: torch.dtype, overlap: bool) -> Definition:
     def body(task: Problem, scratch: Scratch) -> None:
-        """Fills the scratch memory. A warp reads the lengths of the span that it will own when streaming.
+        """Fills the scratch memory. The first blocks make the tables, whose misses are a chain of their own.
 
-        It leaves them as bytes, so the second pass over them moves an eighth of the data.
+        In the others, a warp reads the lengths of the span that it will own when streaming. It leaves them as
+        bytes, so the second pass over them moves an eighth of the data.
         """
-        thread = thread_index(STREAM_THREADS)
-        threads = int64(cuda.gridDim.x) * STREAM_THREADS
-        start, stop = _span(task, scratch)
+        if overlap:
+            _let_the_stream_start((cuda.threadIdx.x,))
+        thread, of_tables = thread_index(STREAM_THREADS), scratch.table_blocks * STREAM_THREADS
+        if thread < of_tables:
+            _fill_tables(task, scratch, thread, of_tables)
+            return
+        warp = (thread - of_tables) >> 5
+        start, stop = _span(task, scratch, warp)
         length = local_array(task.lengths, SUM_UNROLL)
         total = 0
         for i in range(start + lane_index(), stop, SUM_UNROLL * WARP):
@@ -207,28 +237,35 @@ def _prepare(lengths: torch.dtype) -> Definition:
         cap = task.num_values + 1
         total = capped_sum(min(total, cap), cap)
         if lane_index() == 0:
-            scratch.totals[thread // WARP] = total
-
-        for entry in range(thread, scratch.num_rates, threads):
-            scratch.rates[entry] = weighted_rate(task, task.examples[entry], task.positives[entry])
-        if scratch.cells:
-            # From the far end of the grid, whose threads have had the fewest rates to do.
-            for cell in range(threads - 1 - thread, scratch.cells + 1, threads):
-                low, high = 0, task.num_bins - 1
-                while low < high:
-                    middle = (low + high) >> 1
-                    if cell_of(task.boundaries[middle], scratch.cells) < cell:
-                        low = middle + 1
-                    else:
-                        high = middle
-                scratch.guide[cell] = low
+            scratch.totals[warp] = total
 
     return Definition(body, [problem_type(torch.float32, lengths, torch.int64), _SCRATCH])
 
 
+@helper
+def _fill_tables(task: Problem, scratch: Scratch, thread: int, threads: int) -> None:
+    if scratch.cells and thread * DOUBLES_PER_SECTOR < task.num_bins - 1:
+        prefetch(task.boundaries, thread * DOUBLES_PER_SECTOR)
+    for entry in range(thread * DOUBLES_PER_SECTOR, scratch.num_rates, threads * DOUBLES_PER_SECTOR):
+        prefetch(task.examples, entry)
+        prefetch(task.positives, entry)
+    for entry in range(thread, scratch.num_rates, threads):
+        scratch.rates[entry] = weighted_rate(task, task.examples[entry], task.positives[entry])
+    # From the far end of the threads, which have had the fewest rates to do.
+    for cell in range(threads - 1 - thread, scratch.cells + 1 if scratch.cells else 0, threads):
+        low, high = 0, task.num_bins - 1
+        while low < high:
+            middle = (low + high) >> 1
+            if cell_of(task.boundaries[middle], scratch.cells) < cell:
+                low = middle + 1
+            else:
+                high = middle
+        scratch.guide[cell] = low
+
+
 @backend.kernel(STREAM_THREADS, STREAM_BLOCKS_PER_SM)
 def _stream_segmented(
-    variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torch.dtype
+    variant: str, dtype: torch.dtype, lengths: torch.dtype, values: torch.dtype, overlap: bool
 ) -> Definition:
     searched = variant == "generic"
 
@@ -238,8 +275,12 @@ def _stream_segmented(
         Each stage issues the loads of all rows before any is used. A logit reads one precomputed rate in
         place of two table entries and a division.
         """
-        cap = uint32(task.num_values + 1)
-        first_warp = int64(cuda.blockIdx.x) * (STREAM_THREADS // WARP)
+        cap, first_warp = uint32(task.num_values + 1), int64(cuda.blockIdx.x) * STREAM_WARPS
+        start, stop = _span(task, scratch, first_warp + (cuda.threadIdx.x >> 5))
+        if start + lane_index() * ROWS < stop:
+            prefetch(task.logit, start + lane_index() * ROWS)
+        if overlap:
+            _wait_for_the_first_pass((cuda.threadIdx.x,))
         own = scratch.totals[first_warp + (cuda.threadIdx.x >> 5)]
         earlier = _sum_before(task, scratch.totals, first_warp, STREAM_THREADS)
         position = _warp_position(earlier, own, cap, STREAM_THREADS)
@@ -247,8 +288,7 @@ def _stream_segmented(
         logit, value = local_array(task.logit, ROWS), local_array(task.values, ROWS)
         p, rate = local_array(float64, ROWS), local_array(float64, ROWS)
         length, ids = local_array(uint32, ROWS), local_array(int32, ROWS)
-        most = local_array(int32, ROWS)
-        start, stop = _span(task, scratch)
+        most, edge = local_array(int32, ROWS), local_array(float64, ROWS)
         i, left = start + lane_index(), int32(stop - start - lane_index())
         while left > -lane_index():
             logits, short_lengths = advance(task.logit, i), advance(scratch.short_lengths, i)
@@ -277,8 +317,11 @@ def _stream_segmented(
                 for row in range(ROWS):
                     cell = cell_of(p[row], scratch.cells)
                     ids[row], most[row] = scratch.guide[cell], scratch.guide[cell + 1]
+                for row in range(ROWS):  # most searches end at their first boundary
+                    edge[row] = task.boundaries[ids[row]] if ids[row] < most[row] else math.inf
                 for row in range(ROWS):
-                    ids[row] = _count_below(task, p[row], ids[row], most[row]) if p[row] == p[row] else 0
+                    if edge[row] < p[row]:
+                        ids[row] = _count_below(task, p[row], ids[row] + 1, most[row])
             for row in range(ROWS):
                 if not searched:
                     ids[row] = uniform_bin(task, p[row])
@@ -293,7 +336,7 @@ def _stream_segmented(
             _store_rows(task, i, left, ids, p, rate)
             i, left = i + STEP, int32(left - STEP)
 
-    return Definition(body, [problem_type(dtype, lengths, values), _SCRATCH])
+    return Definition(body, [problem_type(dtype, lengths, values), _SCRATCH], starts_early=overlap)
 
 
 @helper
@@ -309,9 +352,8 @@ def _store_rows(task: Problem, i: int, left: int, ids: Pointer, p: Pointer, rate
 
 
 @helper
-def _span(task: Problem, scratch: Scratch) -> tuple[int, int]:
-    """The start and stop of this warp's logits."""
-    warp = int64(cuda.blockIdx.x) * (STREAM_THREADS // WARP) + (cuda.threadIdx.x >> 5)
+def _span(task: Problem, scratch: Scratch, warp: int) -> tuple[int, int]:
+    """The start and stop of that warp's logits."""
     return warp * scratch.span, min((warp + 1) * scratch.span, task.logits)
 
 

@@ -15,8 +15,8 @@ FORMS += [("by_feature", DTYPES[1], *NARROW), ("generic", DTYPES[2], *WIDE), ("g
 KERNELS = [
     *(cuda._direct(*form) for form in FORMS),
     *(cuda._stream_plain(dtype) for dtype in DTYPES),
-    *(cuda._stream_segmented(*form) for form in FORMS if form[0] != "plain"),
-    *(cuda._prepare(lengths) for lengths in (torch.int64, torch.int32)),
+    *(cuda._stream_segmented(*form, False) for form in FORMS if form[0] != "plain"),
+    *(cuda._prepare(lengths, False) for lengths in (torch.int64, torch.int32)),
 ]
 SIZES = [5000, 2_200_003]
 
