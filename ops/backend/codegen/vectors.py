@@ -125,6 +125,11 @@ def unpack(_: Any, raw: Any, bits: Any) -> Any:
             return joined(
                 builder, [_code(builder, held[i // each], i % each * width, mask) for i in range(lanes)]
             )
+        if width == 4 and not lanes % 16 and cpu_has(context, "avx512vbmi"):
+            longs = lanes_of(builder, builder.bitcast(args[0], ir.VectorType(ir.IntType(64), lanes // 16)))
+            return joined(
+                builder, [lane for one in longs for lane in lanes_of(builder, _nibbles(builder, one))]
+            )
         integers = ir.VectorType(_I32, lanes)
         if width == 8:
             codes = builder.zext(builder.bitcast(args[0], ir.VectorType(_I8, lanes)), integers)
@@ -135,6 +140,28 @@ def unpack(_: Any, raw: Any, bits: Any) -> Any:
         return builder.sitofp(codes, ir.VectorType(_F32, lanes))
 
     return Vector(lanes)(raw, bits), generate
+
+
+def _nibbles(builder: Any, long: Any) -> Any:
+    """With AVX-512: its 16 codes as floats, in two instructions where shifting and converting take four.
+
+    The first puts each code at the bottom of a lane, and the second looks those four bits up in a register.
+    """
+
+    def x86(name: str, *operands: Any) -> Any:
+        kind = ir.FunctionType(operands[0].type, [one.type for one in operands])
+        return builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx512.{name}.512"), operands
+        )
+
+    in_bytes = ir.VectorType(_I8, 64)
+    places = x86(
+        "pmultishift.qb",
+        in_bytes([byte // 4 * 4 for byte in range(64)]),
+        builder.bitcast(joined(builder, [long] * 8), in_bytes),
+    )
+    floats = ir.VectorType(_F32, 16)([float(code) for code in range(16)])
+    return x86("permvar.sf", floats, builder.bitcast(places, ir.VectorType(_I32, 16)))
 
 
 @intrinsic

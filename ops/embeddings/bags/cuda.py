@@ -72,9 +72,14 @@ from ops.embeddings.quantize.pieces import (
     write_piece,
 )
 
-BLOCKS_PER_SM = 3
-# Rows that a thread has in flight.
-ROWS = 4
+
+class Occupancy(NamedTuple):
+    blocks: int  # on a multiprocessor
+    rows: int  # that a thread has in flight
+
+
+# By whether bags are split. Those have few threads, which must each keep more rows in flight.
+OCCUPANCY = {False: Occupancy(3, 4), True: Occupancy(2, 8)}
 # Floats between two threads' sums in shared memory, so that they start in different banks.
 GAP = 4
 # Subnormal codes times scales in the first unit give sums in the second, each times its code's place value.
@@ -82,7 +87,7 @@ SCALE_UNIT, SUM_UNIT = 2.0**100, 2.0 ** (100 - 149)
 INVERSE = -1
 # Bags of this mean length are split, until a launch has so many threads or a part so few indices. These are
 # fixed, so that every GPU adds in the same order.
-LONG_BAG, MOST_SPLIT_THREADS, SHORTEST_PART = 128, 1 << 17, 32
+LONG_BAG, MOST_SPLIT_THREADS, SHORTEST_PART = 128, 1 << 16, 32
 
 REPAIR_THREADS = 128
 MOST_REPAIR_WARPS = 1024
@@ -145,19 +150,26 @@ def launcher(
     return launch
 
 
-@backend.kernel(BLOCK_THREADS, BLOCKS_PER_SM)
-def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: bool, split: bool) -> Definition:
+@functools.cache
+def _lookup(
+    form: Form, bits: int, is_float8: bool, weighted: bool, aligned: bool, split: bool
+) -> backend.Kernel:
+    choices = form, bits, is_float8, weighted, aligned, split
+    return backend.Kernel(_pool, choices, BLOCK_THREADS, OCCUPANCY[split].blocks)
+
+
+def _pool(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: bool, split: bool) -> Definition:
     size, output_bits, coded = chunk_bytes(bits), form.output_bits, bits <= 8 and not is_float8
     lanes, header_lanes = 8 * size // bits, 8 * header_bytes(bits, is_float8) // bits
     # Scaled sums are exact for any float16 scale and bias, but a sample's weight could overflow them.
     in_place = coded and not weighted
-    shared_floats = BLOCK_THREADS * (lanes + GAP)
+    shared_floats, in_flight = BLOCK_THREADS * (lanes + GAP), OCCUPANCY[split].rows
     alignment = (
         (code_alignment(output_bits) if output_bits else PIECE * form.output.itemsize) if aligned else 1
     )
 
     def body(task: Lookup, blocks: Blocks) -> None:
-        """A thread adds up one chunk of each row of a bag, in registers, with ROWS rows in flight.
+        """A thread adds up one chunk of each row of a bag, in registers, with several rows in flight.
 
         It needs no other thread for that, so a bag takes only as many as its rows have chunks. The sums then
         go through shared memory, to be written, or quantised, by neighbouring lanes. A `split` bag has such
@@ -185,16 +197,16 @@ def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: boo
             sample_weights = advance(task.sample_weights, at)
             sums, bad = splat(0, lanes), uint32(0)
             index, weight, header = (
-                local_array(task.indices, ROWS),
-                local_array(float32, ROWS),
-                local_array(uint32, ROWS),
+                local_array(task.indices, in_flight),
+                local_array(float32, in_flight),
+                local_array(uint32, in_flight),
             )
-            held = array_like(read_if(table, 0, size, False), ROWS)
-            for k in range(ROWS):
+            held = array_like(read_if(table, 0, size, False), in_flight)
+            for k in range(in_flight):
                 index[k] = indices[k] if k < left else PRUNED
             while left > 0:
                 # What is not read is zero, and adds nothing.
-                for k in range(ROWS):
+                for k in range(in_flight):
                     wanted, good = index[k] != PRUNED, is_row(index[k], entry)
                     bad = uint32(bad + (wanted and not good))
                     row = advance(table, int64(uint32(index[k] if good else 0)) * uint32(entry.row_bytes))
@@ -202,10 +214,10 @@ def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: boo
                     if coded:
                         header[k] = read_if(row, 0, HEADER_BYTES, wanted)
                     weight[k] = float32_from(read_if(sample_weights, k, 1, wanted)) if weighted else 1
-                indices, sample_weights = advance(indices, ROWS), advance(sample_weights, ROWS)
-                for k in range(ROWS):
-                    index[k] = indices[k] if k + ROWS < left else PRUNED
-                for k in range(ROWS):
+                indices, sample_weights = advance(indices, in_flight), advance(sample_weights, in_flight)
+                for k in range(in_flight):
+                    index[k] = indices[k] if k + in_flight < left else PRUNED
+                for k in range(in_flight):
                     if k < left:
                         scale, bias = halves_in(header[k]) if coded else (weight[k], weight[k])
                         if in_place:
@@ -222,7 +234,7 @@ def _lookup(form: Form, bits: int, is_float8: bool, weighted: bool, aligned: boo
                                 decode(held[k], as_halves(shared)) if bits == 16 else decode(held[k], shared)
                             )
                             sums = muladd(values, weight[k], sums)
-                left = int32(left - ROWS)
+                left = int32(left - in_flight)
             if in_place:
                 sums = times(times(sums, place_values(lanes, bits, INVERSE)), 1 / SUM_UNIT)
             write(shared, cuda.threadIdx.x * (lanes + GAP), encode(times(sums, factor), shared), 16)

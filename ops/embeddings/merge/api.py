@@ -16,7 +16,7 @@ from ops.embeddings.merge import transfer
 Device: TypeAlias = torch.device | str | int
 Streams: TypeAlias = Sequence[torch.cuda.Stream | None] | None
 
-_form_of = operator.attrgetter("__class__", "requires_grad", "dtype", "device", "ndim", "layout")
+_form_of = operator.attrgetter("dtype", "ndim")
 
 
 def merge_pooled_embeddings(
@@ -35,18 +35,12 @@ def merge_pooled_embeddings(
     """
     if is_dynamo_compiling():
         return _traced(_merge_node, streams, pooled_embeddings, uncat_dim_size, target_device, cat_dim)
+    if streams is None:
+        joined = _joined_locally(pooled_embeddings, uncat_dim_size, target_device, cat_dim)
+        if joined is not None:
+            return joined
     target, cat_dim = _target(target_device), one_of("cat_dim", cat_dim, (0, 1))
     uncat_dim_size = integer("uncat_dim_size", uncat_dim_size, 0)
-    if streams is None:
-        try:  # for small matrices on the target, looking at each costs more than joining them
-            first, forms = pooled_embeddings[0], set(map(_form_of, pooled_embeddings))
-            if (
-                forms == {(Tensor, False, first.dtype, target, 2, torch.strided)}
-                and first.shape[1 - cat_dim] == uncat_dim_size
-            ):
-                return torch.cat(pooled_embeddings, cat_dim)  # type: ignore[arg-type]
-        except (AttributeError, LookupError, RuntimeError, TypeError):
-            pass  # the checks below name the cause
     streams = _checked("pooled_embeddings", pooled_embeddings, streams, target)
     if not streams:
         raise ValueError("pooled_embeddings must not be empty")
@@ -84,6 +78,23 @@ def all_to_one_device(
 
 
 _merge_node, _move_node = as_one_node(merge_pooled_embeddings), as_one_node(all_to_one_device)
+
+
+def _joined_locally(parts: Any, size: Any, target: Any, cat_dim: Any) -> Tensor | None:
+    """For matrices on the target. With small ones, looking at each costs more than looking at the result.
+
+    None leaves it to the full checks, which name any mistake.
+    """
+    try:
+        first, target = parts[0], target if type(target) is torch.device else _target(target)
+        has_counts = type(size) is type(cat_dim) is int and cat_dim >= 0
+        if not has_counts or first.device != target or set(map(_form_of, parts)) != {(first.dtype, 2)}:
+            return None
+        result = torch.cat(parts, cat_dim)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return None
+    is_plain = type(result) is Tensor and result.layout is torch.strided and not result.requires_grad
+    return result if is_plain and result.size(1 - cat_dim) == size else None
 
 
 def _traced(node: Callable[..., Result], streams: Streams, *args: Any) -> Result:
