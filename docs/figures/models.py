@@ -79,19 +79,25 @@ def timed(op: str, device: str, runs: Sequence[Results]) -> str:
 
 def _vision(rows: list[Any]) -> list[page.Line]:
     lines = []
-    for (model, layout, batch), its in grouped(
-        rows, lambda row: tuple(row["shape"][name] for name in ("model", "layout", "batch"))
-    ).items():
-        line = {"Model": f"`{model}`", "Layout": layout, "Batch": str(batch), "Dtype": its[0]["dtype"]}
-        plain = {row["variant"]: row["call_us"] for row in its if row["impl"] == "torch"}
-        for row in sorted(its, key=lambda row: (row["variant"] != "training", row["impl"] != "torch")):
-            gain = times_as_fast(plain[row["variant"]] / row["call_us"])
-            line[f"`{row['variant']}`: `{row['impl']}`"] = (
-                duration(row["call_us"]) if row["impl"] == "torch" else gain
-            )
+    for (variant, model, layout), its in sorted(
+        grouped(rows, lambda row: (row["variant"], row["shape"]["model"], row["shape"]["layout"])).items(),
+        key=lambda pair: (pair[0][0] != "training", pair[0][1:]),
+    ):
+        impls = {row["impl"]: row for row in its}
+        if not (plain := impls.pop("torch", None)):
+            raise Absent(f"the runs have no row of torch for {model} in {layout}")
+        line = {"Step": f"`{variant}`", "Model": f"`{model}`", "Layout": layout}
+        line |= {
+            "Batch": str(plain["shape"]["batch"]),
+            "Dtype": plain["dtype"],
+            "`torch`": duration(plain["call_us"]),
+        }
+        for name, row in sorted(impls.items(), reverse=True):
+            line[f"`{name}`"] = times_as_fast(plain["call_us"] / row["call_us"])
+            if row["clock"] != "wall":
+                line[f"`{name}`, by `time_us`"] = times_as_fast(plain["time_us"] / row["time_us"])
         lines.append(line)
-    fullest = max(lines, key=len)
-    blank = dict.fromkeys(fullest, "")
+    blank = {heading: "" for line in lines for heading in line}
     return [blank | line for line in lines]
 
 

@@ -155,9 +155,19 @@ def mlps(rows: Lookup) -> Iterator[Line]:
             case = rows.case("sp24_mlp", variant, "half", "cuda", shape)
             line[f"`dense` {variant}"] = case.time("dense")
             line |= {f"`{impl}` {variant}": case.over("dense", impl=impl) for impl in ("act24", "w24")}
-        line |= {f"`{impl}` fwbw, by `call_us`": case.call_over("dense", impl) for impl in ("act24", "w24")}
-        step = rows.case("sp24_mlp", "step", "half", "cuda", shape)
-        yield line | {"`Sparse24Linear` step, by `call_us`": step.call_over("dense", "w24")}
+        yield line | {
+            f"`{impl}` fwbw, by `call_us`": case.call_over("dense", impl) for impl in ("act24", "w24")
+        }
+
+
+def sparse24_linear(rows: Lookup) -> Iterator[Line]:
+    for shape in shapes("sp24_mlp", "models"):
+        case = rows.case("sp24_mlp", "step", "half", "cuda", shape)
+        yield {
+            "Rows, features": f"{shape['rows']}, {shape['in_features']} to {shape['hidden']}",
+            "`nn.Linear`": case.time("dense", "call_us"),
+            "`Sparse24Linear`": case.call_over("dense", "w24"),
+        }
 
 
 def linear_gpu(rows: Lookup) -> Iterator[Line]:
@@ -224,7 +234,7 @@ TABLES: dict[str, Table] = {
         table.__name__: table
         for table in (
             copies, depthwise_gpu, depthwise_published, depthwise_cpu, depthwise_opencl,
-            sparsifying, mlps, linear_gpu, linear_quantized, linear_cpu, semi_cpu,
+            sparsifying, mlps, sparse24_linear, linear_gpu, linear_quantized, linear_cpu, semi_cpu,
         )
     },
 }  # fmt: skip

@@ -2,10 +2,11 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
-from docs.figures import commands, tables
+from docs.figures import commands, models, tables
 from docs.figures.__main__ import PAGE, main
 from runner.core import rows
 from runner.results import codec
@@ -89,3 +90,32 @@ def test_commands_are_timed_unless_one_fails(page, monkeypatch, capsys):
     monkeypatch.setattr(commands, "COMMANDS", {"list hbc": 0})
     assert main(["--commands", "--page", str(page)]) == 0
     assert re.search(r"\| `python -m runner list hbc` \| [\d.]+ s \|", marked(page)["commands"])
+
+
+def test_a_later_run_wins_row_by_row(page, tmp_path):
+    def faster(row):
+        if row["impl"] == "numba":
+            row.update(time_us=5.0, speedup=5.0)
+
+    earlier, later = (
+        summary(tmp_path / "a.json"),
+        json.loads(Path(summary(tmp_path / "b.json", edit=faster)).read_text()),
+    )
+    later["rows"] = [row for row in later["rows"] if row["variant"] == "plain"]
+    (tmp_path / "b.json").write_text(json.dumps(later))
+    assert main([earlier, str(tmp_path / "b.json"), "--page", str(page)]) == 0
+    assert "| 5,000 | half | `plain` | 5.00 µs |" in marked(page)["calibration_gpu"]
+    assert "| 5,000 | half | `generic` | 10.0 µs |" in marked(page)["calibration_gpu"]
+
+
+def test_a_whole_model_has_a_line_for_each_step_and_a_gpu_both_of_its_times():
+    def row(variant, impl, call_us, time_us):
+        shape = {"model": "net", "layout": "NHWC", "batch": 8}
+        return locals() | {"dtype": "half", "clock": "events"}
+
+    steps = [row("inference", "torch", 9e3, 8e3), row("inference", "converted", 9e3, 4e3)]
+    steps += [row("training", "torch", 3e4, 3e4), row("training", "converted", 2e4, 1e4)]
+    assert [" ".join(line.values()) for line in models.TIMED["vision"](steps)] == [
+        "`training` `net` NHWC 8 half 30.0 ms 1.50x 3.00x",
+        "`inference` `net` NHWC 8 half 9.00 ms 1.00x 2.00x",
+    ]

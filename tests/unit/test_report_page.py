@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from runner.report import files
-from runner.report.page import canvas, document
+from runner.report.page import canvas, document, searches
 from runner.results import runs
 from runner.results.store import Run
 from tests.support import unavailable
@@ -233,3 +233,12 @@ def test_a_run_that_cannot_be_written_to_is_still_printed(report, tmp_path):
     (run / "report.html").mkdir()
     outcome = report(run)
     assert (outcome.code, "2.00x" in outcome.out, "--html" in outcome.err) == (0, True, True)
+
+
+def test_a_searchs_caption_counts_its_failed_tries_by_status():
+    case = {"op": "a", "variant": "default", "shape": {}, "dtype": "float", "device": "cpu", "impl": "mine"}
+    statuses = ["wrong", "skipped", "error", "wrong"]
+    tries = [case | {"status": "ok", "time_us": 2.0}, *(case | {"status": one} for one in statuses)]
+    tries = [{"settings": {}} | one for one in tries]
+    assert searches.progress([tries]).caption.endswith("Failed tries: 2 wrong, 1 error.")
+    assert "Failed" not in searches.progress([tries[:1]]).caption

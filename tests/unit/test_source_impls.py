@@ -162,7 +162,8 @@ def test_what_does_not_build_or_fit_is_an_error_row_with_the_compilers_message(k
         ({"args": [{"int32": "nn"}]}, "did you mean 'n'"),
         ({"grid": [1]}, "is for a CUDA kernel"),
         ({"source": "scale.cu"}, "needs `grid` and `block`"),
-        ({"params": {"my-size": [1]}}, "name of a macro"),
+        ({"params": {"my-size": [1]}}, "name of a macro$"),
+        ({"params": {"4)": [1]}}, "put a range in quotes"),
     ],
 )
 def test_a_mistake_in_the_keys_is_named(keys, said):
