@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from runner.config.catalog import Catalog
 from runner.worker import torch_private
-from runner.worker.arguments import Arguments, is_dense, leaves
+from runner.worker.arguments import Arguments, is_dense, leaves, tensor_of
 from runner.worker.inputs import FRESH_SCALE
 from runner.worker.op_case import OpCase
 
@@ -74,7 +74,7 @@ def as_arguments(args: Any) -> tuple[Any, ...]:
 
 def tensors_in(*values: Any) -> list[Tensor]:
     """With those that a function among them plainly holds."""
-    return [torch.as_tensor(leaf) for leaf in _reached(values, depth=3) if is_dense(leaf)]
+    return [tensor_of(leaf) for leaf in _reached(values, depth=3) if is_dense(leaf)]
 
 
 def dtype_of(tensors: list[Tensor], catalog: Catalog) -> str:

@@ -115,9 +115,14 @@ class Arguments:
         return (held.view for held in itertools.chain(*self._held))
 
 
+def tensor_of(leaf: Any) -> torch.Tensor:
+    """In the same memory, where `torch.as_tensor` would copy to a default device that someone has set."""
+    return leaf if isinstance(leaf, torch.Tensor) else torch.from_numpy(leaf)
+
+
 def dense_tensors(values: Any) -> list[torch.Tensor]:
     """The tensors and arrays within `values`, as tensors that share their memory."""
-    return [torch.as_tensor(leaf).detach() for leaf in leaves(values) if is_dense(leaf)]
+    return [tensor_of(leaf).detach() for leaf in leaves(values) if is_dense(leaf)]
 
 
 def writable(tensor: torch.Tensor) -> torch.Tensor:
@@ -150,7 +155,7 @@ def extent(size: Sequence[int], strides: Sequence[int]) -> int:
 
 def tensor_bytes(values: Any) -> int:
     """The bytes of the tensors within `values`, with a broadcast element counted once."""
-    tensors = (torch.as_tensor(leaf) for leaf in leaves(values) if is_dense(leaf))
+    tensors = (tensor_of(leaf) for leaf in leaves(values) if is_dense(leaf))
     return sum(min(t.numel(), extent(t.shape, t.stride())) * t.element_size() for t in tensors)
 
 
@@ -162,7 +167,7 @@ class Span(NamedTuple):
 
     @classmethod
     def of(cls, leaf: Any) -> "Span":
-        storage = torch.as_tensor(leaf).untyped_storage()
+        storage = tensor_of(leaf).untyped_storage()
         return cls(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
     def overlaps(self, other: "Span") -> bool:
@@ -173,7 +178,7 @@ class Snapshot:
     """A tensor or an array, with a copy of its memory."""
 
     def __init__(self, leaf: Any) -> None:
-        self.leaf, self.view = leaf, torch.as_tensor(leaf).detach()
+        self.leaf, self.view = leaf, tensor_of(leaf).detach()
         # Restoring through the storage leaves the version alone, so a graph that holds it stays valid.
         view, size = self.view, self.view.element_size()
         place = int(view.storage_offset()) * size, [extent(view.shape, view.stride()) * size], [1]
@@ -202,7 +207,7 @@ class Snapshot:
             torch.mul(saved, factor, out=memory)
 
     def _reshaped(self) -> bool:
-        now = torch.as_tensor(self.leaf)
+        now = tensor_of(self.leaf)
         return _form(now) != _form(self.view) or now.data_ptr() != self.view.data_ptr()
 
 
@@ -222,12 +227,12 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _form(leaf: Any) -> tuple[Any, ...]:
-    tensor = torch.as_tensor(leaf)
+    tensor = tensor_of(leaf)
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _memory(leaf: Any) -> torch.Tensor:
-    tensor = torch.as_tensor(leaf).detach()
+    tensor = tensor_of(leaf).detach()
     return tensor.as_strided([extent(tensor.shape, tensor.stride())], [1])
 
 
@@ -241,7 +246,7 @@ def _copy(leaf: Any, widen: bool) -> Any:
             if widen and is_sparse and leaf.is_floating_point()
             else leaf
         )
-    tensor = torch.as_tensor(leaf)
+    tensor = tensor_of(leaf)
     dtype = torch.float64 if widen and tensor.is_floating_point() else tensor.dtype
     copied = _memory(leaf).to(dtype, copy=True).as_strided(tensor.shape, tensor.stride()).detach()
     return copied.numpy() if isinstance(leaf, np.ndarray) else copied.requires_grad_(tensor.requires_grad)

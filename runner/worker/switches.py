@@ -67,13 +67,9 @@ def _flushes_subnormals() -> bool:
     return sys.float_info.min / 2 == 0
 
 
-def _set_default_device(device: torch.device) -> None:
-    torch.set_default_device(None if device.type == "cpu" else device)
-
-
 # These hold objects of this process, and run code at each call of torch, of a module or of any function.
 HOOKS = {
-    "device": _Switch(torch.get_default_device, _set_default_device),
+    "device": _Switch(torch_private.default_device, torch.set_default_device),
     **{name: _Switch(*pair) for name, pair in torch_private.hooks().items()},
     "profile_function": _Switch(sys.getprofile, sys.setprofile),
     "trace_function": _Switch(sys.gettrace, sys.settrace),

@@ -51,6 +51,13 @@ def backend_readers() -> list[Callable[[], Any]]:
     return []
 
 
+def default_device() -> torch.device | None:
+    """What `set_default_device` was given. The public getter does not tell the CPU from None."""
+    if held := getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None):
+        return getattr(getattr(held, "device_context", None), "device", None)
+    return None if (device := torch.get_default_device()).type == "cpu" else device
+
+
 def hooks() -> dict[str, Accessors]:
     """The modes that are active, and the hooks that all modules call."""
     found: dict[str, Accessors] = {}

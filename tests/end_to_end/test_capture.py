@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import runner
+from runner.worker import switches
 from tests.end_to_end.test_gate import repository
 from tests.support import ROOT
 from tests.support.command import opsweep, spawned, write
@@ -300,3 +301,9 @@ def test_a_step_that_raises_leaves_the_process_and_the_folder_as_they_were(tmp_p
     assert (list(tmp_path.iterdir()), nn.modules.module._global_forward_hooks) == ([], {})
     with pytest.raises(runner.UsageError, match="ran no operator"):
         captured(lambda: None, tmp_path)
+
+
+def test_capturing_a_module_leaves_no_trace_of_its_hooks(tmp_path):
+    layer, x, before = torch.nn.Linear(4, 4), torch.randn(2, 4), switches.read(switches.HOOKS)
+    runner.capture(lambda: layer(x), tmp_path / "captured", modules="Linear", quiet=True)
+    assert switches.read(switches.HOOKS) == before

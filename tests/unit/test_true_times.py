@@ -459,6 +459,24 @@ def test_nothing_that_an_impl_changes_reaches_its_rival_or_the_caller(how, after
     assert [seen[-5], seen[-15], state()] == [before] * 3
 
 
+@pytest.mark.parametrize("own", [None, "cpu", "meta"])
+@pytest.mark.parametrize("callers", [None, "cpu", "meta"])
+def test_a_default_device_moves_no_argument_and_is_left_as_it_was(callers, own):
+    def sets(x, array):
+        torch.set_default_device(own)
+        return -x
+
+    args = torch.randn(8, 8), np.ones(3)
+    torch.set_default_device(callers)
+    try:
+        rows = runner.bench({"rival": lambda x, array: -x, "sets": sets}, args=args, timing="quick").rows
+        assert torch.empty(0).device.type == (callers or "cpu")
+    finally:
+        torch.set_default_device(None)
+    assert (rows["status"].tolist(), set(rows["device"])) == (["ok", "ok"], {"cpu"})
+    assert not torch.overrides.has_torch_function(args[:1])
+
+
 def test_what_importing_a_module_changes_holds_for_its_impls_in_every_case_and_for_no_others(tmp_path):
     answer = "def f(x):\n    assert mkldnn.enabled == {0} == (torch.tan is not torch.sin)\n    return -x\n"
     answer = "from torch.backends import mkldnn\n" + answer

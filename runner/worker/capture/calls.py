@@ -16,7 +16,7 @@ from torch.nn.modules import module as all_modules
 from torch.profiler import record_function
 
 from runner.core.step import COUNT, MODULE_FIELD, PROFILED, Callee
-from runner.worker import inputs, operators, torch_private
+from runner.worker import inputs, operators, switches, torch_private
 from runner.worker.arguments import tensor_bytes
 from runner.worker.capture import origins, values
 from runner.worker.capture.values import Describer, Unreplayable
@@ -70,6 +70,9 @@ class Watcher:
         self._open: ModuleCall | None = None
         with contextlib.ExitStack() as stack:
             if self._wanted:
+                # Removing such a hook leaves its mark, for which `torch.compile` would warn ever after.
+                marks = switches.read(name for name in switches.HOOKS if name.endswith("_with_kwargs"))
+                stack.callback(switches.write, marks)
                 stack.enter_context(all_modules.register_module_forward_pre_hook(self._enter))
                 stack.enter_context(
                     all_modules.register_module_forward_hook(self._leave, with_kwargs=True, always_call=True)

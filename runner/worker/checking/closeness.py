@@ -193,7 +193,9 @@ def _leans(errors: Errors, bias: float, samples: Sequence[Errors]) -> bool:
 
 def _describe(name: str, got: Tensor, want: Tensor, tolerance: Tolerance, errors: Errors) -> str:
     at = errors.worst_at
-    index = [int(i) for i in torch.unravel_index(torch.tensor(at), got.shape)] if got.ndim else ""
+    index = (
+        [int(i) for i in torch.unravel_index(torch.tensor(at, device="cpu"), got.shape)] if got.ndim else ""
+    )
     value, expected = (tensor.flatten()[at].item() for tensor in (got, want))
     limit = tolerance.atol + tolerance.rtol * (abs(expected) if math.isfinite(expected) else 0)
     shown = [f"{one:.9g}" if isinstance(one, float) else one for one in (value, expected)]

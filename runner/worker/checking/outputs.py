@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from runner.worker import torch_private
-from runner.worker.arguments import is_dense, unexpanded
+from runner.worker.arguments import is_dense, tensor_of, unexpanded
 
 PARAMETER = "gradient of "
 # The packages whose subclasses of tensors are all ways to store values.
@@ -57,8 +57,7 @@ def named(value: Any, name: str) -> dict[str, Any]:
 
 def plain_tensors(result: Any) -> list[torch.Tensor]:
     """The tensors and arrays that are there to be read, without running any code of the impl's."""
-    dense = (leaf for _, leaf in _leaves(result, "") if is_dense(leaf))
-    return [leaf if isinstance(leaf, torch.Tensor) else torch.from_numpy(leaf) for leaf in dense]
+    return [tensor_of(leaf) for _, leaf in _leaves(result, "") if is_dense(leaf)]
 
 
 def lazy_leaves(result: Any, formats: Sequence[str]) -> list[torch.Tensor]:
@@ -78,7 +77,7 @@ def poison_output(result: Any) -> None:
     for leaf in torch_private.tree_leaves(result):
         if isinstance(leaf, torch.Tensor | np.ndarray):
             with contextlib.suppress(RuntimeError, TypeError, ValueError), torch.inference_mode():
-                tensor = unexpanded(torch.as_tensor(leaf).detach())  # torch will not write one element twice
+                tensor = unexpanded(tensor_of(leaf).detach())  # torch will not write one element twice
                 tensor.masked_fill_(tensor != 0, torch.nan if tensor.is_floating_point() else 0)
 
 

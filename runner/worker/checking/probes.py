@@ -24,7 +24,7 @@ LEAST_SORTED = 8
 
 def _uneven(normal: Tensor, bounded: bool, end: float) -> Tensor:
     """Signed values whose size differs from row to row. In a range, they rise along each axis."""
-    for ramp in _along_each_axis(normal, lambda n: torch.linspace(0.5, 2, n)):
+    for ramp in _along_each_axis(normal, lambda n: torch.linspace(0.5, 2, n, device="cpu")):
         normal = normal.add_(4 * (ramp - 1.25)) if bounded else normal.mul_(ramp)
     return _towards_the_bounds(normal) if bounded else normal
 
@@ -38,7 +38,9 @@ def _ends(normal: Tensor, bounded: bool, end: float) -> Tensor:
     """The first and the last slice of each axis are a good share of any sum, of squares or of magnitudes."""
 
     def weights(n: int) -> Tensor:
-        return torch.full([n], n**-0.75).index_fill_(0, torch.tensor([0, n - 1]), 1)
+        return torch.full([n], n**-0.75, device="cpu").index_fill_(
+            0, torch.tensor([0, n - 1], device="cpu"), 1
+        )
 
     normal = normal.add_(normal.sign(), alpha=0.5)
     for weight in _along_each_axis(normal, weights):

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from runner.core.case import Call
 from runner.worker import torch_private
-from runner.worker.arguments import Snapshot, is_dense, leaves
+from runner.worker.arguments import Snapshot, is_dense, leaves, tensor_of
 from runner.worker.impls.binding import Work
 
 
@@ -173,4 +173,4 @@ def _watching_modules(hook: Callable[[nn.Module, Any], None]) -> Iterator[None]:
 
 
 def _storage_of(leaf: Any) -> int:
-    return torch.as_tensor(leaf).untyped_storage().data_ptr()
+    return tensor_of(leaf).untyped_storage().data_ptr()
