@@ -72,6 +72,10 @@ class Sparse24Linear(nn.Linear):
         weight, kind = self.weight, input.device.type
         is_cast = not input.is_meta and torch.is_autocast_enabled(kind)
         dtype = torch.get_autocast_dtype(kind) if is_cast else weight.dtype
+        if input.shape[-1:] != weight.shape[1:]:
+            raise ValueError(f"input has the shape {list(input.shape)}, but in_features is {weight.shape[1]}")
+        if not is_cast and input.dtype != dtype:
+            raise ValueError(f"input is {input.dtype}, but the layer is {dtype}")
         # A graph must pack the weight each time that it runs.
         if is_traced(weight) or not self._can_keep(weight):
             return functional.linear(

@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import ParamSpec, TypeVar, cast
 
@@ -76,3 +76,9 @@ def as_one_node(function: Callable[Arguments, Result]) -> Callable[Arguments, Re
         return function(*args, **kwargs)
 
     return call
+
+
+def concatenated(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, which the CPU's autocast refuses for the 16-bit dtype that is not its own."""
+    with torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext():
+        return torch.cat(list(tensors), dim)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ops.backend.runtime.checks import FLOATS, dense
-from ops.backend.runtime.graphs import is_traced
+from ops.backend.runtime.graphs import concatenated, is_traced
 from ops.embeddings.bags.layout import Table
 
 # Rows that are converted at a time, which bounds its temporary memory.
@@ -43,7 +43,7 @@ def _converted(name: str, matrix: Tensor, table: Table) -> Tensor:
     else:
         bias, top = values.amin(1, keepdim=True).half(), values.new_full([1], 2**bits - 1)
         scale = ((values.amax(1, keepdim=True) - bias) / top).half()
-        stored = torch.cat([scale.masked_fill(scale == 0, 1), bias], 1)
+        stored = concatenated([scale.masked_fill(scale == 0, 1), bias], 1)
     if not is_traced(stored) and not stored.isfinite().all():
         raise ValueError(f"{name} has values that are not finite, or are too large for {table.kind}")
     if table.exponent_bits:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ops.backend.runtime.checks import dense, integer, listed, one_of
-from ops.backend.runtime.graphs import Result, as_one_node, is_traced
+from ops.backend.runtime.graphs import Result, as_one_node, concatenated, is_traced
 from ops.backend.runtime.torch_private import graph_break
 from ops.embeddings.merge import transfer
 
@@ -54,8 +54,8 @@ def merge_pooled_embeddings(
                 f"uncat_dim_size={uncat_dim_size} {'rows' if cat_dim else 'columns'}"
             )
     if all(part.device == target for part in pooled_embeddings):  # one launch, once their streams are done
-        return torch.cat(
-            transfer.moved(pooled_embeddings, target, streams) if any(streams) else list(pooled_embeddings),
+        return concatenated(
+            transfer.moved(pooled_embeddings, target, streams) if any(streams) else pooled_embeddings,
             cat_dim,
         )
     if not any(streams) and is_traced(pooled_embeddings[0]):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from ops.backend.runtime.graphs import as_a_view_of, is_traced
+from ops.backend.runtime.graphs import as_a_view_of, concatenated, is_traced
 from ops.backend.runtime.torch_private import TO_COPY, in_forward_ad
 from ops.sparsity.linear import formats, repeats, walk
 from ops.sparsity.linear.formats import FORMATS, QUANTIZED
@@ -83,7 +83,7 @@ def _product(input: Tensor, weight: SparseWeight, bias: Tensor | None) -> Tensor
 def on_nested_rows(layer: Callable[[Tensor], Tensor], nested: Tensor) -> Tensor:
     """For what `nn.TransformerEncoder` makes of a padded batch."""
     rows = nested.unbind()
-    pieces = layer(torch.cat(rows)).split([len(one) for one in rows])
+    pieces = layer(concatenated(rows)).split([len(one) for one in rows])
     return torch.nested.as_nested_tensor([piece.contiguous() for piece in pieces])
 
 

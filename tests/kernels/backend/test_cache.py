@@ -52,7 +52,8 @@ if importlib.util.find_spec("numba_cuda"):
 
     calls, real = [], cuda_compile.compile_kernel
     cuda_compile.compile_kernel = lambda *args: calls.append(args) or real(*args)
-    for name, kernel in {"cuda": cuda.kernel(32)(define)("cuda", 0), "family": _prepare(torch.int64)}.items():
+    kernels = {"cuda": cuda.kernel(32)(define)("cuda", 0), "family": _prepare(torch.int64, False)}
+    for name, kernel in kernels.items():
         calls.clear()
         cubin = kernel.cubin((9, 0))
         found[name] = ["compiled" if calls else "cached", hash(int.from_bytes(cubin))]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ops.embeddings import all_to_one_device, merge_pooled_embeddings
+from ops.embeddings import TableBatchedEmbeddingBag, all_to_one_device, merge_pooled_embeddings
 from ops.embeddings.merge import transfer
 from tests.kernels.embeddings.support import assert_same, normal
 
@@ -107,6 +107,16 @@ def test_pinned_memory_is_not_reused_while_it_is_read():
     reused = [torch.zeros_like(expected, pin_memory=True) for _ in range(2)]
     assert not any(tensor.any() for tensor in reused)
     assert_same(merged, expected.repeat(1, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("autocast", [torch.half, torch.bfloat16], ids=str)
+def test_under_autocast_tables_and_their_merged_sums_keep_their_dtype(autocast, dtype):
+    def merged():
+        bags = TableBatchedEmbeddingBag.from_float([normal(10, 8)] * 2, "int4", output_dtype=dtype)
+        return merge_pooled_embeddings([bags(torch.tensor([4, 7, 9]), torch.tensor([0, 2, 3]))] * 2, 1, "cpu")
+
+    assert_same(torch.autocast("cpu", autocast)(merged)(), merged())
 
 
 PART = torch.zeros(2, 3)

@@ -91,8 +91,13 @@ def test_on_hopper_both_passes_are_row_major_and_have_second_derivatives(autocas
     assert all(one.is_contiguous() for one in outcomes[0][:4])
     for got, want in zip(*outcomes, strict=True):
         assert_near(got.half(), want)
-    with pytest.raises((ValueError, RuntimeError), match="cannot be multiplied"):
-        layer(x[..., :64])
+
+
+def test_a_wrong_input_is_named():
+    with pytest.raises(ValueError, match=r"input has the shape \[2, 15\], but in_features is 16"):
+        Sparse24Linear(16, 8)(torch.ones(2, 15))
+    with pytest.raises(ValueError, match=r"input is torch\.float16, but the layer is torch\.float32"):
+        Sparse24Linear(16, 8)(torch.ones(2, 16).half())
 
 
 @pytest.mark.parametrize(("dtype", "inputs"), [(HALF, 72), (BFLOAT, 136), (HALF, 70)], ids=str)
