@@ -48,7 +48,7 @@ found = {"cpu": ["compiled" if compiles.buffer else "cached", results]}
 if importlib.util.find_spec("numba_cuda"):
     from ops.backend import cuda
     from ops.backend.codegen import cuda_compile
-    from ops.calibration.cuda import _prepare
+    from ops.calibration.cuda_two_pass import _prepare
 
     calls, real = [], cuda_compile.compile_kernel
     cuda_compile.compile_kernel = lambda *args: calls.append(args) or real(*args)

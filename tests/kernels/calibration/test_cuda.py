@@ -6,7 +6,7 @@ import torch
 from tests.kernels.calibration.support import DTYPES, PUBLIC, arguments, assert_right
 
 pytest.importorskip("numba_cuda")
-from ops.calibration import cuda
+from ops.calibration import cuda, cuda_two_pass
 
 WIDE, NARROW = (torch.int64,) * 2, (torch.int32,) * 2
 # Each variant in half, and each other choice at least once.
@@ -15,8 +15,8 @@ FORMS += [("by_feature", DTYPES[1], *NARROW), ("generic", DTYPES[2], *WIDE), ("g
 KERNELS = [
     *(cuda._direct(*form) for form in FORMS),
     *(cuda._stream_plain(dtype) for dtype in DTYPES),
-    *(cuda._stream_segmented(*form, False) for form in FORMS if form[0] != "plain"),
-    *(cuda._prepare(lengths, False) for lengths in (torch.int64, torch.int32)),
+    *(cuda_two_pass._stream_segmented(*form, False) for form in FORMS if form[0] != "plain"),
+    *(cuda_two_pass._prepare(lengths, False) for lengths in (torch.int64, torch.int32)),
 ]
 SIZES = [5000, 2_200_003]
 
