@@ -89,13 +89,11 @@ def apply(x: Tensor, masks: Tensor, output: Tensor, factors: tuple[float, float]
 
 def add_masked(x: Tensor, masks: Tensor, total: Tensor) -> bool:
     """Adds what `x` keeps to `total`, unless the two are unlike or not in words."""
-    if (
-        can := (x.shape, x.dtype, x.device) == (total.shape, total.dtype, total.device)
-        and _has_words(x)
-        and _has_words(total)
-    ):
-        _launch(_add_masked(x.dtype), x, *grid_of(masks, x), *view_of(x), *view_of(total))
-    return can
+    is_alike = (x.shape, x.dtype, x.device) == (total.shape, total.dtype, total.device)
+    if not (is_alike and _has_words(x) and _has_words(total)):
+        return False
+    _launch(_add_masked(x.dtype), x, *grid_of(masks, x), *view_of(x), *view_of(total))
+    return True
 
 
 def expand(plain: Tensor, output: Tensor) -> None:

@@ -20,17 +20,13 @@ from ops.sparsity.matrix import DTYPES, MASKING, Matrix
 
 
 def linear(input: Tensor, weight: Tensor, packed: Matrix, bias: Tensor | None, how: Backward) -> Tensor:
-    """What the kernel cannot take goes through a `Sparse24Tensor`, which also names any mistake."""
+    """The layer has checked the width. What the kernel cannot take goes through a `Sparse24Tensor`."""
     given, (outputs, inputs), dtype = [input] if bias is None else [input, bias], packed.shape, packed.dtype
     if _has_kernel(packed) and all(map(_is_plain, given)) and not in_forward_ad():
         if torch.is_autocast_enabled(packed.device.type):
             given = [one.to(dtype) if one.dtype in DTYPES else one for one in given]
-        has_sizes = input.shape[-1:] == (inputs,) and (bias is None or bias.shape == (outputs,))
-        if (
-            has_sizes
-            and input.numel()
-            and {(one.dtype, one.device) for one in given} == {(dtype, packed.device)}
-        ):
+        is_alike = {(one.dtype, one.device) for one in given} == {(dtype, packed.device)}
+        if is_alike and input.numel() and (bias is None or bias.shape == (outputs,)):
             rows = given[0] if input.ndim == 2 else given[0].reshape(-1, inputs)
             result = cast(Tensor, _Product.apply(rows, weight, (packed, how), *given[1:]))
             return result if input.ndim == 2 else result.view(*input.shape[:-1], outputs)

@@ -40,7 +40,7 @@ def switches() -> dict[str, Accessors]:
 
 
 def backend_readers() -> list[Callable[[], Any]]:
-    """With `switches`, they read what the attributes of `torch.backends` do, in a fifth of the time."""
+    """With `switches`, they read what the attributes of `torch.backends` do, but more quickly."""
     with contextlib.suppress(AttributeError, RuntimeError):
         pairs = [("generic", "all"), *itertools.product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn"))]
         found = [functools.partial(torch._C._get_fp32_precision_getter, *pair) for pair in pairs]

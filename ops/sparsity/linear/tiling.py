@@ -31,9 +31,8 @@ class Tiling(NamedTuple):
     resident: int  # blocks on a multiprocessor
     cluster: int = 1  # blocks that share the input's rows
     split: int = 1  # blocks that share a tile, and each take a part of its inputs
-    codes: int = (
-        0  # if not 0, each block quantises an int8 layer's only row, which has at most so many inputs
-    )
+    # If not 0, each block quantises an int8 layer's only row, which has at most so many inputs.
+    codes: int = 0
 
     @property
     def is_small(self) -> bool:
